@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.has-demo
+	@$(BIN)/python examples/demo.py
+
+test: .venv/.has-test
+	$(BIN)/python -m pytest
+
+lint: .venv/.has-test .venv/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The peers patch openai when opentelemetry-instrument finds them, so they get their own environment.
+bench: .venv-bench/.ready
+	.venv-bench/bin/python benchmarks/overhead.py $(ARGS)
+	.venv-bench/bin/python benchmarks/startup.py
+
+.venv .venv-bench:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $@
+
+.venv/.has-%: pyproject.toml | .venv
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	@touch $@
+
+.venv-bench/.ready: pyproject.toml benchmarks/requirements.txt | .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	@touch $@

@@ -1,0 +1,106 @@
+"""Each instrumentor, and the three ways to give it somewhere to export to."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import (
+    MetricExporter,
+    MetricExportResult,
+    PeriodicExportingMetricReader,
+)
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+
+BARE = "bare"
+OURS = "llm-otel"
+PEERS = {
+    "official": "opentelemetry-instrumentation-genai-openai",
+    "openinference": "openinference-instrumentation-openai",
+    "traceloop": "opentelemetry-instrumentation-openai",
+}
+SETUPS = {
+    "providers": "the application's providers, with exporters that discard",
+    "pipeline": "our own OTLP/HTTP pipeline; the peers get the same exporters",
+    "auto": "opentelemetry-instrument's start-up, with the distro and OTLP/HTTP",
+}
+
+
+class _DiscardSpans(SpanExporter):
+    def export(self, spans: Sequence[Any]) -> SpanExportResult:
+        return SpanExportResult.SUCCESS
+
+
+class _DiscardMetrics(MetricExporter):
+    def export(self, *args: Any, **kwargs: Any) -> MetricExportResult:
+        return MetricExportResult.SUCCESS
+
+    def force_flush(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def shutdown(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def start(contestant: str, setup: str, collector: str) -> Callable[[], object]:
+    """Instrument this process, and return what makes it do all its deferred work."""
+    if contestant == BARE:
+        return lambda: None
+    os.environ |= {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector,
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+        "OTEL_LOGS_EXPORTER": "none",
+        # Export once a batch, and not also on a timer while another process is being timed.
+        "OTEL_BSP_SCHEDULE_DELAY": "3600000",
+        "OTEL_METRIC_EXPORT_INTERVAL": "3600000",
+        # The three peers' entry points share the name "openai", so each is started by hand.
+        "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "openai" if contestant == OURS else "*",
+        "TRACELOOP_TRACE_CONTENT": "false",
+    }
+    if setup == "auto":
+        from opentelemetry.instrumentation.auto_instrumentation import initialize
+
+        initialize(swallow_exceptions=False)
+    elif setup == "providers":
+        _set_globals(_DiscardSpans(), _DiscardMetrics())
+    elif contestant != OURS:
+        from opentelemetry.exporter.otlp.proto.http import metric_exporter, trace_exporter
+
+        _set_globals(trace_exporter.OTLPSpanExporter(), metric_exporter.OTLPMetricExporter())
+
+    if contestant == OURS:
+        import llm_otel
+
+        if setup != "auto":
+            llm_otel.instrument()
+        return llm_otel.flush
+    _instrument_peer(contestant)
+    providers: list[Any] = [trace.get_tracer_provider(), metrics.get_meter_provider()]
+    return lambda: [provider.force_flush() for provider in providers]
+
+
+def _set_globals(spans: SpanExporter, points: MetricExporter) -> None:
+    tracer_provider = TracerProvider()
+    tracer_provider.add_span_processor(BatchSpanProcessor(spans))
+    trace.set_tracer_provider(tracer_provider)
+    metrics.set_meter_provider(MeterProvider([PeriodicExportingMetricReader(points)]))
+
+
+def _instrument_peer(name: str) -> None:
+    """With content capture off, as ours is."""
+    if name == "official":
+        from opentelemetry.instrumentation.genai import openai as official
+
+        official.OpenAIInstrumentor().instrument()
+    elif name == "openinference":
+        from openinference.instrumentation import TraceConfig
+        from openinference.instrumentation import openai as openinference
+
+        config = TraceConfig(hide_inputs=True, hide_outputs=True)
+        openinference.OpenAIInstrumentor().instrument(config=config)
+    else:
+        from opentelemetry.instrumentation import openai as traceloop
+
+        traceloop.OpenAIInstrumentor().instrument()

@@ -1,0 +1,136 @@
+"""CPU added to each openai call, beside the peers. docs/performance.md has the method."""
+
+import argparse
+import gc
+import multiprocessing
+import platform
+import random
+import statistics
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import version
+from multiprocessing.connection import Connection
+
+import contestants
+from cases import Case, main_cases, other_cases
+from contestants import BARE, OURS, PEERS, SETUPS
+
+FORK = multiprocessing.get_context("fork")
+TWINS = (BARE, OURS, *PEERS)
+PER_CHUNK_AT_LEAST = 10
+
+
+class Collector(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["content-length"]))
+        self.send_response(200)
+        self.send_header("content-length", "0")
+        self.end_headers()
+
+    def log_message(self, *args: object) -> None:
+        pass
+
+
+def twin(name: str, setup: str, collector: str, cases: list[Case], pipe: Connection) -> None:
+    finish = contestants.start(name, setup, collector)
+    gc.collect()
+    gc.freeze()  # Else a full collection of the imported modules lands on a random batch.
+    calls_made = 0
+    while (index := pipe.recv()) is not None:
+        case = cases[index]
+        started = time.process_time()
+        case.run_batch(case.calls)
+        finish()
+        pipe.send((time.process_time() - started) / case.calls * 1e6)
+        calls_made += case.calls
+    if name == OURS:
+        import llm_otel
+
+        measured = sum(model["outcomes"].get("ok", 0) for model in llm_otel.summary()["models"])
+        if measured != calls_made:
+            raise SystemExit(f"llm-otel measured {measured} of {calls_made} calls")
+
+
+def measure(
+    setup: str, collector: str, cases: list[Case], rounds: int
+) -> dict[str, dict[str, float]]:
+    """Microseconds a call for the bare twin, and what each other twin adds to that."""
+    pipes, processes = {}, []
+    for name in TWINS:
+        pipes[name], theirs = FORK.Pipe()
+        arguments = (name, setup, collector, cases, theirs)
+        processes.append(FORK.Process(target=twin, args=arguments, daemon=True))
+        processes[-1].start()
+        theirs.close()
+
+    def batch(name: str, index: int) -> float:
+        pipes[name].send(index)
+        return float(pipes[name].recv())
+
+    shuffler = random.Random(0)
+    results = {}
+    for index, case in enumerate(cases):
+        times = []
+        for _ in range(rounds + 1):
+            # The small difference is the hard one to see, so its two sides always run together.
+            order = shuffler.sample([BARE, OURS], 2) + shuffler.sample(list(PEERS), len(PEERS))
+            times.append({name: batch(name, index) for name in order})
+        del times[0]  # the warm-up
+        added = {name: statistics.median(t[name] - t[BARE] for t in times) for name in TWINS}
+        results[case.name] = added | {BARE: statistics.median(t[BARE] for t in times)}
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(None)
+        process.join()
+        if process.exitcode:
+            raise SystemExit("A twin failed, so these figures do not count.")
+    return results
+
+
+def row(name: str, times: dict[str, float], at_least: float | None, digits: int = 0) -> str:
+    cells = [f"{times[twin]:,.{digits}f}" for twin in TWINS]
+    cheapest = min(times[peer] for peer in PEERS)
+    if times[OURS] <= 0:
+        return " | ".join([f"| {name}", *cells, "below the noise", " |"])
+    ratio = cheapest / times[OURS]
+    verdict = "" if at_least is None else f"{at_least:g}x" + ", MISSED" * (ratio < at_least)
+    return " | ".join([f"| {name}", *cells, f"{ratio:.1f}x", f"{verdict} |"])
+
+
+def report(setup: str, cases: list[Case], results: dict[str, dict[str, float]]) -> None:
+    print(f"\nWith {SETUPS[setup]}:\n")
+    print("| µs of CPU | bare call | " + " | ".join(TWINS[1:]) + " | cheaper by | target |")
+    print("|---|" + "--:|" * (len(TWINS) + 2))
+    for case in cases:
+        print(row(case.name, results[case.name], case.at_least))
+    for api in ("chat", "responses"):
+        short, long = results.get(f"{api}, 20 chunks"), results.get(f"{api}, 300 chunks")
+        if short and long:
+            each = {name: (long[name] - short[name]) / 280 for name in TWINS}
+            print(row(f"{api}, each further chunk", each, PER_CHUNK_AT_LEAST, digits=1), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--setup", choices=SETUPS, action="append", help="default: all")
+    parser.add_argument("--other", action="store_true", help="time the other ways in instead")
+    parser.add_argument("--only", default="", help="keep the cases whose name has this text")
+    options = parser.parse_args()
+
+    cases = [c for c in (other_cases() if options.other else main_cases()) if options.only in c.name]
+    for case in cases:
+        case.run_batch(3)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Collector)
+    FORK.Process(target=server.serve_forever, daemon=True).start()
+
+    packages = ("openai", "opentelemetry-sdk", *PEERS.values())
+    print(f"Python {platform.python_version()},", ", ".join(f"{p} {version(p)}" for p in packages))
+    for setup in options.setup or SETUPS:
+        collector = f"http://127.0.0.1:{server.server_port}"
+        report(setup, cases, measure(setup, collector, cases, options.rounds))
+
+
+if __name__ == "__main__":
+    main()

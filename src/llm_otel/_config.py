@@ -1,0 +1,160 @@
+"""One frozen settings object, from arguments and the environment."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from llm_otel._core.guard import logger
+
+T = TypeVar("T")
+Protocol = Literal["http/protobuf", "grpc"]
+StreamUsage = bool | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    endpoint: str | None = None
+    protocol: Protocol | None = None
+    service_name: str | None = None
+    tracer_provider: TracerProvider | None = None
+    meter_provider: MeterProvider | None = None
+    set_global: bool = False
+    max_series: int = 1000
+    print_summary: bool | None = None
+    openai: bool = True
+    stream_usage: StreamUsage = "auto"
+
+    @property
+    def destination(self) -> tuple[object, ...]:
+        """The options that decide where telemetry goes."""
+        providers = (self.tracer_provider, self.meter_provider)
+        return (self.endpoint, self.protocol, self.service_name, self.set_global, *providers)
+
+
+def load_settings(arguments: Mapping[str, object]) -> Settings:
+    """An argument comes before its variable. A bad argument raises; a bad variable is logged."""
+    values: dict[str, Any] = {}
+    for name, parse in _PARSERS.items():
+        if name in arguments:
+            try:
+                values[name] = parse(arguments[name])
+            except (TypeError, ValueError) as problem:
+                raise type(problem)(f"llm_otel.instrument(): {name} must be {problem}") from None
+        elif (value := from_variable(f"LLM_OTEL_{name.upper()}", parse)) is not None:
+            values[name] = value
+    if "openai" in _disabled_instrumentations() and not _names_another_instrumentor("openai"):
+        values["openai"] = False
+    return Settings(**values)
+
+
+def from_variable(name: str, parse: Callable[[object], T]) -> T | None:
+    text = os.environ.get(name, "").strip()
+    try:
+        return parse(text) if text else None
+    except (TypeError, ValueError) as problem:
+        logger.warning("llm_otel: %s is ignored: it must be %s", name, problem)
+        return None
+
+
+def switched_off() -> bool:
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return True
+    return not _disabled_instrumentations().isdisjoint({"*", "llm_otel", "llm-otel"})
+
+
+def _disabled_instrumentations() -> set[str]:
+    listed = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "")
+    return {name.strip() for name in listed.split(",")}
+
+
+def _names_another_instrumentor(name: str) -> bool:
+    """If so, listing it is how a user turns that one off in favour of this library."""
+    from importlib.metadata import entry_points
+
+    return bool(entry_points(group="opentelemetry_instrumentor", name=name))
+
+
+# A parser raises with what the value must be. It never repeats a URL, which may hold a password.
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"a string, not {type(value).__name__}")
+    if not value.strip():
+        raise ValueError("a string that is not empty")
+    return value.strip()
+
+
+def _flag(value: object, expected: str = "true or false") -> bool:
+    word = str(value).strip().lower()
+    if word in ("true", "1", "yes", "on"):
+        return True
+    if word in ("false", "0", "no", "off"):
+        return False
+    raise ValueError(f"{expected}, not {value!r}")
+
+
+def _stream_usage(value: object) -> StreamUsage:
+    return "auto" if str(value).lower() == "auto" else _flag(value, "'auto', true or false")
+
+
+def _count(value: object) -> int:
+    if not re.fullmatch(r"[1-9][0-9_]*", str(value)):
+        raise ValueError(f"a whole number above 0, not {value!r}")
+    return int(str(value).replace("_", ""))
+
+
+def parse_protocol(value: object) -> Protocol:
+    word = _text(value).lower()
+    if word == "grpc":
+        return "grpc"
+    if word in ("http/protobuf", "http"):
+        return "http/protobuf"
+    raise ValueError(f"'http/protobuf' or 'grpc', not {value!r}")
+
+
+def _endpoint(value: object) -> str:
+    """The collector's base URL, from that, one signal's URL, or `host:port`."""
+    text = _text(value)
+    problem = ValueError("a URL such as http://localhost:4318")
+    try:
+        url = urlsplit(text if "://" in text else f"//{text}")
+        port = url.port
+    except ValueError:
+        raise problem from None
+    if not url.scheme and port is not None:
+        url = url._replace(scheme="https" if port == 443 else "http")
+    if url.scheme not in ("http", "https") or not url.hostname or " " in url.netloc:
+        raise problem
+    path = re.sub(r"/v1(/(traces|metrics|logs))?$", "", url.path.rstrip("/"))
+    return url._replace(path=path).geturl()
+
+
+def _provider(method: str, kind: str) -> Callable[[object], object]:
+    def parse(value: object) -> object:
+        if isinstance(value, type) or not hasattr(value, method):
+            raise TypeError(f"a {kind} instance, not {type(value).__name__}")
+        return value
+
+    return parse
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "endpoint": _endpoint,
+    "protocol": parse_protocol,
+    "service_name": _text,
+    "tracer_provider": _provider("get_tracer", "TracerProvider"),
+    "meter_provider": _provider("get_meter", "MeterProvider"),
+    "set_global": _flag,
+    "max_series": _count,
+    "print_summary": _flag,
+    "openai": _flag,
+    "stream_usage": _stream_usage,
+}
+OPTIONS = frozenset(_PARSERS)

@@ -1,0 +1,1 @@
+"""What every integration shares: the request record, its timing, patching and the guard."""

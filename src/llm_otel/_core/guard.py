@@ -1,0 +1,45 @@
+"""Keeps our own faults away from the application. It never covers the wrapped call."""
+
+import functools
+import logging
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+logger = logging.getLogger("llm_otel")
+
+strict = False  # Tests set this, so that the guard cannot hide a bug.
+_reported: set[tuple[str, type]] = set()
+
+
+def report(fault: Exception, place: str) -> None:
+    """Log a fault of ours, once per place and type."""
+    if strict:
+        raise fault
+    if (place, type(fault)) in _reported:
+        return
+    _reported.add((place, type(fault)))
+    # The message and the chained exceptions are left out: they can quote a prompt or a key.
+    logger.warning(
+        "llm_otel: %s in %s. The application is unaffected, but telemetry may be incomplete.\n%s",
+        type(fault).__name__,
+        place,
+        "".join(traceback.format_tb(fault.__traceback__)),
+    )
+
+
+def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
+    """Make `function` report a fault and return None instead of raising."""
+
+    @functools.wraps(function)
+    def guard(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as fault:
+            report(fault, function.__qualname__)
+            return None
+
+    return guard

@@ -1,0 +1,90 @@
+"""The record of one request: integrations fill it, and telemetry reads it."""
+
+import functools
+import re
+from typing import Any, Literal, NamedTuple
+
+from opentelemetry.trace import Span, SpanContext
+
+Outcome = Literal["ok", "error", "timeout", "abandoned"]
+
+_LONGEST_NAME = 256
+_FOLDER = re.compile(r"(?:~|\.{1,2}|[A-Za-z]:)?[/\\]")
+
+
+class Target(NamedTuple):
+    """What is known of a request at its start, and shared with others like it."""
+
+    side: Literal["client", "server"]
+    operation: str
+    provider: str
+    model: str | None
+    address: str | None = None
+    port: int | None = None
+
+
+class Request:
+    """Times are seconds. A figure that was not measured or reported stays None."""
+
+    span: Span | None = None
+    # Set for a sampled span, and kept after the span has been let go.
+    exemplar: SpanContext | None = None
+
+    outcome: Outcome = "ok"
+    error_type: str | None = None
+    duration: float = 0.0
+    retries: int = 0
+    response_model: str | None = None
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+    ttft: float | None = None
+    tpot: float | None = None
+    max_itl: float | None = None
+    output_chunks: int | None = None
+    late_chunks: int | None = None
+    caller_time: float | None = None
+
+    queue_time: float | None = None
+    prefill_time: float | None = None
+    decode_time: float | None = None
+
+    def __init__(self, target: Target, started_at: float, started_at_ns: int) -> None:
+        self.target = target
+        self.started_at = started_at  # monotonic: every duration is taken from this
+        self.started_at_ns = started_at_ns  # the wall clock, read once
+        self.details: dict[str, Any] = {}  # attributes of the reply, for the span alone
+
+    @property
+    def ended_at_ns(self) -> int:
+        return self.started_at_ns + round(self.duration * 1e9)
+
+    def fail(self, error_type: str, outcome: Outcome = "error") -> None:
+        """The first failure is the cause, so a later one does not replace it."""
+        if self.error_type is None:
+            self.error_type = error_type
+            self.outcome = outcome
+
+    def raised(self, error: BaseException, *, timed_out: bool) -> None:
+        """Only the type is kept: a provider's message can quote the prompt or the key."""
+        kind = type(error)
+        module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+        if not isinstance(error, Exception):
+            self.fail(module + kind.__qualname__, "abandoned")
+        else:
+            self.fail(module + kind.__qualname__, "timeout" if timed_out else "error")
+
+
+def model_name(value: object) -> str | None:
+    """A model's name as we export it: bounded, valid UTF-8, and without the user's folders."""
+    return _clean_name(value[: _LONGEST_NAME * 4]) if isinstance(value, str) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _clean_name(name: str) -> str | None:
+    if _FOLDER.match(name):
+        name = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+    return name[:_LONGEST_NAME].encode(errors="replace").decode() or None

@@ -1,0 +1,167 @@
+"""The life of a streamed reply, from its headers to whichever ending comes first."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from llm_otel._core.guard import guarded, report
+from llm_otel._core.request import Request
+from llm_otel._core.timeline import Timeline
+
+if TYPE_CHECKING:
+    from llm_otel._telemetry.recorder import Recorder
+
+T = TypeVar("T")
+Look = Callable[[T], object]
+
+
+class Reply(Protocol):
+    """An integration's reading of the chunks so far."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether every choice has finished."""
+
+    def settle(self) -> int | None:
+        """Write what was read to the request, and return how many tokens were streamed."""
+
+
+class StreamWatch:
+    """Ends a request exactly once. It never refers to the stream, so never keeps it alive."""
+
+    def __init__(
+        self,
+        recorder: "Recorder",
+        request: Request,
+        timeline: Timeline,
+        reply: Reply,
+        is_timeout: Callable[[BaseException], bool],
+        connection: object,
+    ) -> None:
+        self.timeline = timeline
+        self.followed = False
+        self._recorder = recorder
+        self._request = request
+        self._reply = reply
+        self._is_timeout = is_timeout
+        self._closed = False
+        self._cut_at: float | None = None
+        self._connection: weakref.ref[object] | None = weakref.ref(connection, self.dropped)
+        recorder.leave_open(request, self.dropped)
+
+    def follow(
+        self, chunks: Iterator[T], read: Look[T], hide: Look[T] | None, *, owns: bool
+    ) -> Iterator[T]:
+        """Pass `chunks` on, after `read` has seen each, except those that `hide` picks.
+
+        With `owns`, the stream cannot be read once this iterator is dropped.
+        """
+        timeline, clock = self._begin()
+        try:
+            for chunk in chunks:
+                try:
+                    read(chunk)
+                except Exception as fault:
+                    self._misread(fault)
+                if hide is None or not hide(chunk):
+                    yield chunk
+                timeline.asked_at = clock()
+        except BaseException as error:
+            self._interrupted(error, owns)
+            raise
+        self.ended()
+
+    async def afollow(
+        self, chunks: AsyncIterator[T], read: Look[T], hide: Look[T] | None, *, owns: bool
+    ) -> AsyncIterator[T]:
+        timeline, clock = self._begin()
+        try:
+            async for chunk in chunks:
+                try:
+                    read(chunk)
+                except Exception as fault:
+                    self._misread(fault)
+                if hide is None or not hide(chunk):
+                    yield chunk
+                timeline.asked_at = clock()
+        except BaseException as error:
+            self._interrupted(error, owns)
+            # After a drop the event loop closes `chunks` itself, and two closes would collide.
+            if self._closed or not owns:
+                await close_paused(chunks)
+            raise
+        self.ended()
+
+    @guarded
+    def ended(self) -> None:
+        """There is nothing more to read."""
+        if self._claim():
+            self._finish(self.timeline.arrived_at)
+
+    @guarded
+    def closed(self) -> None:
+        """The connection is being closed, by the caller or by the library."""
+        self._closed = True
+        error = sys.exception()
+        if self.timeline.asked_at is not None:
+            # A read is under way and will tell how it ends. With no exception in flight, this is
+            # either the clean end or another thread cutting the read short.
+            if error is None:
+                self._cut_at = self.timeline.clock()
+        elif self._claim():
+            cancelled = error is not None and not isinstance(error, Exception | GeneratorExit)
+            self._leave(self.timeline.clock(), error if cancelled else None)
+
+    @guarded
+    def dropped(self, _reference: object = None) -> None:
+        """May run inside the garbage collector, under any lock, so the work is done elsewhere."""
+        if self._claim():
+            self._recorder.defer(lambda: self._leave(self.timeline.arrived_at))
+
+    def _begin(self) -> tuple[Timeline, Callable[[], float]]:
+        self.followed = True
+        self.timeline.asked_at = self.timeline.clock()
+        return self.timeline, self.timeline.clock
+
+    def _misread(self, fault: Exception) -> None:
+        self.timeline.discard()  # With a chunk missed, the next gap would be two in one.
+        report(fault, "reading a chunk")
+
+    @guarded
+    def _interrupted(self, error: BaseException, owns: bool) -> None:
+        if isinstance(error, GeneratorExit):
+            if owns:
+                self.dropped()
+        elif self._claim():
+            if self._cut_at is not None and isinstance(error, Exception):
+                self._leave(self._cut_at)
+            else:
+                self._request.raised(error, timed_out=self._is_timeout(error))
+                self._finish(self.timeline.clock())
+
+    def _claim(self) -> bool:
+        self._connection = None  # Its callback refers to us, which would be a cycle.
+        return self._recorder.claim(self._request)
+
+    def _leave(self, left_at: float, cancellation: BaseException | None = None) -> None:
+        if self._reply.complete or self._request.error_type is not None:
+            left_at = self.timeline.arrived_at
+        elif cancellation is not None:
+            self._request.raised(cancellation, timed_out=False)
+        else:
+            self._request.outcome = "abandoned"
+        self._finish(left_at)
+
+    def _finish(self, ended_at: float) -> None:
+        try:
+            self.timeline.finish(ended_at, self._reply.settle())
+        finally:
+            self._recorder.finish(self._request, ended_at)
+
+
+async def close_paused(iterator: AsyncIterator[object]) -> None:
+    """Pass a close on to the generator that we stand in front of."""
+    if inspect.isasyncgen(iterator) and not iterator.ag_running:
+        await iterator.aclose()

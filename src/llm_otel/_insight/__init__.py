@@ -1,0 +1,1 @@
+"""Figures for people, kept in the process whatever is exported."""

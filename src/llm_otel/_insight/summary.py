@@ -1,0 +1,99 @@
+"""Running totals and percentiles for each model."""
+
+from collections import Counter, defaultdict
+from typing import Any, NotRequired, TypedDict, cast
+
+from llm_otel._core.request import Target
+from llm_otel._insight.sketch import Sketch
+from llm_otel._telemetry.batch import Batch, is_overflow
+
+_TOTALS = ("retries", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
+
+
+class Latency(TypedDict):
+    """In seconds. Percentiles are nearest-rank, and within 1%."""
+
+    count: int
+    mean: float
+    p50: float
+    p95: float
+    p99: float
+    max: float
+
+
+class ModelSummary(TypedDict):
+    """A figure that was not measured has no key."""
+
+    model: str
+    provider: NotRequired[str]
+    side: str
+    requests: int
+    outcomes: dict[str, int]
+    retries: NotRequired[int]
+    input_tokens: NotRequired[int]
+    output_tokens: NotRequired[int]
+    cached_tokens: NotRequired[int]
+    reasoning_tokens: NotRequired[int]
+    tokens_per_second: NotRequired[float]
+    ttft: NotRequired[Latency]
+    itl: NotRequired[Latency]
+    tpot: NotRequired[Latency]
+    duration: NotRequired[Latency]
+
+
+class Summary(TypedDict):
+    models: list[ModelSummary]
+
+
+class _Model:
+    def __init__(self) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self.totals: Counter[str] = Counter()
+        self.latencies: dict[str, Sketch] = defaultdict(Sketch)
+
+    def add(self, batch: Batch) -> None:
+        self.outcomes.update(request.outcome for request in batch.requests)
+        for field in _TOTALS:
+            if (total := batch.total(field)) is not None:
+                self.totals[field] += total
+        for name in ("ttft", "itl", "tpot", "duration"):
+            if samples := batch.samples(name):
+                self.latencies[name].add(samples.values)
+
+    def figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = {
+            "requests": self.outcomes.total(),
+            "outcomes": dict(self.outcomes.most_common()),
+            **self.totals,
+        }
+        if tpot := self.latencies.get("tpot"):
+            figures["tokens_per_second"] = tpot.count / tpot.total
+        for name, sketch in self.latencies.items():
+            figures[name] = Latency(
+                count=sketch.count,
+                mean=sketch.total / sketch.count,
+                p50=sketch.percentile(50),
+                p95=sketch.percentile(95),
+                p99=sketch.percentile(99),
+                max=sketch.most,
+            )
+        return figures
+
+
+class Tally:
+    """Its size is bounded by the recorder's cap on series."""
+
+    def __init__(self) -> None:
+        self._models: dict[tuple[str, str, str], _Model] = defaultdict(_Model)
+
+    def add(self, target: Target, batch: Batch) -> None:
+        model = "(other)" if is_overflow(target) else target.model or "(unnamed)"
+        self._models[model, target.provider, target.side].add(batch)
+
+    def summary(self) -> Summary:
+        rows = []
+        for (model, provider, side), tally in self._models.items():
+            names = {"model": model, "provider": provider, "side": side}
+            known = {key: name for key, name in names.items() if name}
+            rows.append(cast(ModelSummary, known | tally.figures()))
+        return {"models": sorted(rows, key=lambda row: (-row["requests"], row["model"]))}

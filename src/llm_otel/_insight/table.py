@@ -1,0 +1,53 @@
+"""The summary as a short table for a terminal."""
+
+from llm_otel._insight.summary import ModelSummary, Summary
+
+_MOST_MODELS = 10
+
+
+def render_table(summary: Summary) -> str:
+    models = summary["models"]
+    blocks = [_block(model) for model in models[:_MOST_MODELS]]
+    if len(models) > _MOST_MODELS:
+        blocks.append(f"{len(models) - _MOST_MODELS:,} more models are in llm_otel.summary().")
+    return "\n".join(["", "llm_otel summary", *(f"\n{block}" for block in blocks), ""])
+
+
+def _block(model: ModelSummary) -> str:
+    provider = f" ({model['provider']})" if "provider" in model else ""
+    outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in model["outcomes"].items())
+    counts = {"in": model.get("input_tokens"), "out": model.get("output_tokens")}
+    tokens = [f"{count:,} {label}" for label, count in counts.items() if count is not None]
+    if "tokens_per_second" in model:
+        tokens.append(f"{model['tokens_per_second']:,.1f} tokens/s a stream")
+    lines = [
+        _printable(model["model"]) + provider,
+        f"  requests  {model['requests']:,} ({outcomes})",
+        f"  tokens    {', '.join(tokens) or 'not reported'}",
+        _row("", ["p50", "p95", "p99"]),
+    ]
+    latencies = {
+        "TTFT": model.get("ttft"),
+        "ITL": model.get("itl"),
+        "TPOT": model.get("tpot"),
+        "duration": model.get("duration"),
+    }
+    for label, latency in latencies.items():
+        times = [latency["p50"], latency["p95"], latency["p99"]] if latency else []
+        lines.append(_row(label, [_time(seconds) for seconds in times] or ["-"] * 3))
+    return "\n".join(lines)
+
+
+def _row(label: str, cells: list[str]) -> str:
+    return f"  {label:<8}" + "".join(f"{cell:>11}" for cell in cells)
+
+
+def _time(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1000:.{1 if seconds >= 0.001 else 3}f} ms"
+
+
+def _printable(text: str) -> str:
+    """A model's name can come from a user, and must not drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,155 @@
+"""The public functions: turning the library on and off, and the end of the process."""
+
+import atexit
+import os
+import sys
+import threading
+
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from llm_otel._config import Protocol, Settings, StreamUsage, load_settings, switched_off
+from llm_otel._core.guard import guarded
+from llm_otel._insight.summary import Summary
+from llm_otel._insight.table import render_table
+from llm_otel._integrations.openai import OpenAIIntegration
+from llm_otel._telemetry.providers import Providers
+from llm_otel._telemetry.recorder import Recorder
+
+_EXIT_TIMEOUT = 4.0
+_HOW_TO_EXPORT = (
+    "Nothing was exported. To send this to a backend, "
+    "set OTEL_EXPORTER_OTLP_ENDPOINT or pass instrument(endpoint=...)."
+)
+
+_lock = threading.RLock()
+_recorder = Recorder()
+_openai = OpenAIIntegration(_recorder)
+_arguments: dict[str, object] | None = None  # None unless instrumented
+_settings = Settings()
+_providers: Providers | None = None  # None before instrument() and after shutdown()
+_exported = False
+
+
+def instrument(
+    *,
+    endpoint: str | None = None,
+    protocol: Protocol | None = None,
+    service_name: str | None = None,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
+    set_global: bool | None = None,
+    max_series: int | None = None,
+    print_summary: bool | None = None,
+    openai: bool | None = None,
+    stream_usage: StreamUsage | None = None,
+) -> None:
+    """Measure every LLM call in this process.
+
+    An option that is left out is read from `LLM_OTEL_<OPTION>`. Calling again changes only the
+    options that are given.
+
+    Args:
+        endpoint: An OTLP collector, such as `http://localhost:4318`.
+        protocol: `"http/protobuf"` or `"grpc"`. By default gRPC for port 4317, else HTTP.
+        service_name: The `service.name` of what we export ourselves.
+        tracer_provider: Where spans go, in place of the global provider or our own.
+        meter_provider: The same for metrics.
+        set_global: Make our own providers the global ones. Off by default.
+        max_series: How many combinations of model and server are kept apart. 1000 by default.
+        print_summary: Print the table at exit. By default, only when nothing is exported.
+        openai: Measure the openai SDK. On by default.
+        stream_usage: Ask for token counts on streams and hide the extra chunk: `True` for any
+            server, `False` for none, and by default (`"auto"`) for api.openai.com alone.
+    """
+    given = {name: value for name, value in locals().items() if value is not None}
+    global _arguments, _settings
+    with _lock:
+        arguments = (_arguments or {}) | given
+        settings = load_settings(arguments)
+        if switched_off():
+            return
+        _connect(settings)
+        _openai.configure(settings)
+        _arguments, _settings = arguments, settings
+
+
+def uninstrument() -> None:
+    """Stop measuring new calls and forget the options. Open streams are still recorded."""
+    global _arguments
+    with _lock:
+        _arguments = None
+        _openai.remove()
+
+
+def flush(timeout: float = 10.0) -> bool:
+    """Export all that has been measured. False if a provider failed or `timeout` seconds passed."""
+    _recorder.publish()
+    providers = _providers
+    return providers is None or providers.flush(timeout)
+
+
+def shutdown(timeout: float = 10.0) -> None:
+    """Uninstrument, end open requests and stop our pipeline. The application's is only flushed."""
+    _shut_down(timeout, flush_borrowed=True)
+
+
+def summary() -> Summary:
+    """Requests, tokens and latency percentiles for each model, as JSON-ready data."""
+    return _recorder.summary()
+
+
+@guarded
+def _connect(settings: Settings) -> None:
+    global _providers
+    if _providers is None:
+        _recorder.reset()
+    if _providers is None or _arguments is None or settings.destination != _settings.destination:
+        _recorder.publish()
+        _providers = Providers(settings, replaced=_providers, on_adopt=_run_first_at_exit)
+    _recorder.connect(_providers, settings.max_series)
+    _run_first_at_exit()
+
+
+@guarded
+def _shut_down(timeout: float, *, flush_borrowed: bool) -> None:
+    global _providers, _exported
+    with _lock:
+        uninstrument()
+        if _providers is not None:
+            providers, _providers = _providers, None
+            _exported = providers.configured
+            _recorder.close()
+            providers.shut_down(timeout, flush_borrowed=flush_borrowed)
+            _recorder.connect(None, _settings.max_series)
+
+
+def _run_first_at_exit() -> None:
+    """Exit handlers run last in, first out, and ours must come before the providers' own."""
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+
+
+@guarded
+def _at_exit() -> None:
+    _shut_down(_EXIT_TIMEOUT, flush_borrowed=False)  # The application's providers flush themselves.
+    wanted = not _exported if _settings.print_summary is None else _settings.print_summary
+    if wanted and (figures := summary())["models"]:
+        print(render_table(figures), file=sys.stderr)
+        if not _exported:
+            print(_HOW_TO_EXPORT, file=sys.stderr)
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _recorder.reset()  # The parent reports its own requests.
+
+
+if hasattr(os, "register_at_fork"):
+    # With this lock held, our worker is not inside the SDK, holding locks that the child needs.
+    os.register_at_fork(
+        before=lambda: _recorder.lock.acquire(),
+        after_in_parent=lambda: _recorder.lock.release(),
+        after_in_child=_after_fork_in_child,
+    )

@@ -1,0 +1,1 @@
+"""One package per library. Each reads its library and fills request records."""

@@ -1,0 +1,66 @@
+"""The openai SDK. Every endpoint, helper and raw-response form passes through `request`."""
+
+from typing import Any
+
+from llm_otel._config import Settings, StreamUsage
+from llm_otel._core.patching import Patches
+from llm_otel._integrations.openai.call import Call, begin, current_call
+from llm_otel._telemetry.recorder import Recorder
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class OpenAIIntegration:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._stream_usage: StreamUsage = "auto"
+        self._patches = Patches(
+            "openai._base_client",
+            {
+                "SyncAPIClient.request": self._request,
+                "AsyncAPIClient.request": self._async_request,
+                "BaseClient._build_request": _attempt,
+                "SyncAPIClient._process_response": _response,
+                "AsyncAPIClient._process_response": _response,
+            },
+        )
+
+    def configure(self, settings: Settings) -> None:
+        self._stream_usage = settings.stream_usage
+        if settings.openai:
+            self._patches.apply()
+        else:
+            self._patches.remove()
+
+    def remove(self) -> None:
+        self._patches.remove()
+
+    def _begin(self, client: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        return begin(self._recorder, self._stream_usage, client, *args, **kwargs)
+
+    def _request(self, wrapped: Any, client: Any, args: Args, kwargs: Kwargs) -> Any:
+        call = self._begin(client, args, kwargs)
+        if call is None:
+            return wrapped(*args, **kwargs)
+        with call:
+            return call.returns(wrapped(*args, **kwargs))
+
+    async def _async_request(self, wrapped: Any, client: Any, args: Args, kwargs: Kwargs) -> Any:
+        call = self._begin(client, args, kwargs)
+        if call is None:
+            return await wrapped(*args, **kwargs)
+        with call:
+            return call.returns(await wrapped(*args, **kwargs))
+
+
+def _attempt(wrapped: Any, _client: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (call := current_call.get()) is not None:
+        call.attempts += 1
+    return wrapped(*args, **kwargs)
+
+
+def _response(wrapped: Any, _client: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (call := current_call.get()) is not None:
+        call.response = kwargs.get("response")
+    return wrapped(*args, **kwargs)

@@ -1,0 +1,94 @@
+"""What is common to reading the reply of any endpoint, whole or chunk by chunk."""
+
+import re
+from typing import Any
+
+from llm_otel import _signals as signals
+from llm_otel._core.request import Request, model_name
+from llm_otel._core.timeline import Timeline
+from llm_otel._integrations.openai import usage
+from llm_otel._integrations.openai.values import Fields, fields, items, label
+
+_LABELS = {
+    "id": signals.RESPONSE_ID,
+    "service_tier": signals.OPENAI_RESPONSE_SERVICE_TIER,
+    "system_fingerprint": signals.OPENAI_SYSTEM_FINGERPRINT,
+}
+# The codes that the API documents. Anything else is free text, which may quote the prompt.
+_ERROR_CODES = re.compile(
+    r"server_error|rate_limit_exceeded|insufficient_quota|context_length_exceeded|invalid_prompt"
+    r"|invalid_request_error|model_not_found|vector_store_timeout|[45]\d\d"
+)
+
+
+class Reply:
+    """It keeps counts and labels, and never any text of the answer."""
+
+    is_live = True  # Chunks arrive as they are generated.
+
+    def __init__(self, request: Request, choices_expected: int) -> None:
+        self.request = request
+        self.over = False  # The server has said that nothing follows.
+        self._choices_expected = choices_expected
+        self._usage: object = None
+        self._timings: object = None
+        self._usage_is_current = True
+        self._reasoning_seen: str | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self.over
+
+    def read_whole(self, body: Any) -> None:
+        self._describe(fields(body))
+
+    def read_chunk(self, chunk: Any, timeline: Timeline) -> None:
+        self.read_whole(chunk)
+
+    def settle(self) -> int | None:
+        reported = fields(self._usage)
+        if reported:
+            usage.read_usage(self.request, reported)
+        if self._timings is not None:
+            usage.read_llama_cpp_timings(
+                self.request, fields(self._timings), whole_request=self._choices_expected == 1
+            )
+        if not self._usage_is_current:
+            return None
+        return usage.streamed_tokens(self.request, reported, self._reasoning_seen)
+
+    def _describe(self, body: Fields) -> None:
+        """An empty value never replaces a real one."""
+        request = self.request
+        request.response_model = model_name(body.get("model")) or request.response_model
+        for field, attribute in _LABELS.items():
+            if value := label(body.get(field)):
+                request.details[attribute] = value
+        if "x_groq" in body:
+            self._usage = fields(body["x_groq"]).get("usage") or self._usage
+        self._usage = body.get("usage") or self._usage
+        self._timings = body.get("timings") or self._timings
+        if metrics := body.get("metrics"):
+            usage.read_vllm_metrics(request, fields(metrics))
+        if error := body.get("error"):
+            self._failed(error)
+
+    def _failed(self, error: object) -> None:
+        code = str(fields(error).get("code"))
+        timed_out = code in ("408", "504")
+        known = code if _ERROR_CODES.fullmatch(code) else "_OTHER"
+        self.request.fail(known, "timeout" if timed_out else "error")
+
+
+class EmbeddingsReply(Reply):
+    def read_whole(self, body: Any) -> None:
+        body = fields(body)
+        self._describe(body)
+        if (data := items(body.get("data"))) and (
+            vector := items(fields(data[0]).get("embedding"))
+        ):
+            self.request.details[signals.EMBEDDING_DIMENSIONS] = len(vector)
+
+    def settle(self) -> None:
+        super().settle()
+        self.request.output_tokens = None  # Some servers fill in a zero.

@@ -1,0 +1,52 @@
+"""The SDK builds models without validation, so any field can be missing, null or mistyped."""
+
+import math
+from typing import Any
+
+Fields = dict[str, Any]
+
+_NO_FIELDS: Fields = {}
+_INT64 = 2**63
+_LONGEST_LABEL = 256
+
+
+def fields(value: Any) -> Fields:
+    """A model's or a JSON object's fields, not to be changed. Anything else has none."""
+    if type(value) is dict:
+        return value
+    declared: Fields = getattr(value, "__dict__", _NO_FIELDS)
+    extra = getattr(value, "__pydantic_extra__", None)
+    return declared | extra if extra else declared
+
+
+def items(value: object) -> list[Any]:
+    """Only a real list: any other iterable may be the caller's, and reading would use it up."""
+    return value if isinstance(value, list) else []
+
+
+def label(value: object) -> str | None:
+    return value[:_LONGEST_LABEL] if isinstance(value, str) and value else None
+
+
+def integer(value: object) -> int | None:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and -_INT64 <= value < _INT64 else None
+
+
+def count(value: object) -> int | None:
+    whole = value if type(value) is int else integer(value)
+    # The bound leaves room for totals, which OTLP also holds in 64 bits.
+    return whole if whole is not None and 0 <= whole < 2**32 else None
+
+
+def number(value: object) -> float | None:
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    whole = integer(value)
+    return None if whole is None else float(whole)
+
+
+def seconds(value: object, per_second: int = 1) -> float | None:
+    amount = number(value)
+    return amount / per_second if amount is not None and amount >= 0 else None

@@ -1,0 +1,157 @@
+"""The one table of names, units and buckets. docs/signals.md is tested against it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+SCOPE = "llm_otel"
+
+# Attributes of metrics, and of spans too.
+SIDE = "llm_otel.side"
+OPERATION = "gen_ai.operation.name"
+PROVIDER = "gen_ai.provider.name"
+REQUEST_MODEL = "gen_ai.request.model"
+RESPONSE_MODEL = "gen_ai.response.model"
+SERVER_ADDRESS = "server.address"
+SERVER_PORT = "server.port"
+OUTCOME = "llm_otel.outcome"
+ERROR_TYPE = "error.type"
+
+# Attributes of metrics alone.
+TOKEN_TYPE = "gen_ai.token.type"
+OVERFLOW = "otel.metric.overflow"
+
+# Span attributes: what was asked for.
+STREAM = "gen_ai.request.stream"
+MAX_TOKENS = "gen_ai.request.max_tokens"
+TEMPERATURE = "gen_ai.request.temperature"
+TOP_P = "gen_ai.request.top_p"
+TOP_K = "gen_ai.request.top_k"
+SEED = "gen_ai.request.seed"
+FREQUENCY_PENALTY = "gen_ai.request.frequency_penalty"
+PRESENCE_PENALTY = "gen_ai.request.presence_penalty"
+STOP_SEQUENCES = "gen_ai.request.stop_sequences"
+CHOICE_COUNT = "gen_ai.request.choice.count"
+ENCODING_FORMATS = "gen_ai.request.encoding_formats"
+OUTPUT_TYPE = "gen_ai.output.type"
+CONVERSATION_ID = "gen_ai.conversation.id"
+OPENAI_API_TYPE = "openai.api.type"
+OPENAI_REQUEST_SERVICE_TIER = "openai.request.service_tier"
+
+# Span attributes: what came back.
+RESPONSE_ID = "gen_ai.response.id"
+FINISH_REASONS = "gen_ai.response.finish_reasons"
+EMBEDDING_DIMENSIONS = "gen_ai.embeddings.dimension.count"
+INPUT_TOKENS = "gen_ai.usage.input_tokens"
+OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
+CACHE_READ_TOKENS = "gen_ai.usage.cache_read.input_tokens"
+CACHE_CREATION_TOKENS = "gen_ai.usage.cache_creation.input_tokens"
+REASONING_TOKENS = "gen_ai.usage.reasoning.output_tokens"
+OPENAI_RESPONSE_SERVICE_TIER = "openai.response.service_tier"
+OPENAI_SYSTEM_FINGERPRINT = "openai.response.system_fingerprint"
+
+# Span attributes: what we measured.
+TIME_TO_FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
+TIME_TO_FIRST_TOKEN = "llm_otel.time_to_first_token"
+TIME_PER_OUTPUT_TOKEN = "llm_otel.time_per_output_token"
+MAX_INTER_TOKEN_LATENCY = "llm_otel.max_inter_token_latency"
+OUTPUT_CHUNKS = "llm_otel.output_chunks"
+LATE_CHUNKS = "llm_otel.late_chunks"
+CALLER_TIME = "llm_otel.caller_time"
+QUEUE_TIME = "llm_otel.queue_time"
+PREFILL_TIME = "llm_otel.prefill_time"
+DECODE_TIME = "llm_otel.decode_time"
+RETRIES = "llm_otel.retries"
+
+
+def _thirds_of_an_octave(last: int) -> tuple[float, ...]:
+    """From 0.625 ms. Every third bound from 10 ms is a standard one, bit for bit."""
+    return tuple(0.01 * 2 ** (k / 3) for k in range(-12, last + 1))
+
+
+_GAP_BUCKETS = _thirds_of_an_octave(30)  # to 10.24 s
+_DURATION_BUCKETS = _thirds_of_an_octave(48)  # to 655.36 s
+_TOKEN_BUCKETS = tuple(2**k for k in range(27))
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    name: str
+    kind: Literal["histogram", "counter", "up-down counter"]
+    unit: str
+    description: str
+    buckets: tuple[float, ...] | None = None
+
+
+TOKEN_USAGE = Metric(
+    "gen_ai.client.token.usage",
+    "histogram",
+    "{token}",
+    "Number of input and output tokens used.",
+    _TOKEN_BUCKETS,
+)
+CLIENT_DURATION = Metric(
+    "gen_ai.client.operation.duration",
+    "histogram",
+    "s",
+    "GenAI operation duration.",
+    _DURATION_BUCKETS,
+)
+CLIENT_TTFT = Metric(
+    "gen_ai.client.operation.time_to_first_chunk",
+    "histogram",
+    "s",
+    "Time from the start of the call to its first output chunk.",
+    _DURATION_BUCKETS,
+)
+CLIENT_ITL = Metric(
+    "gen_ai.client.operation.time_per_output_chunk",
+    "histogram",
+    "s",
+    "Each gap between consecutive output chunks of one choice.",
+    _GAP_BUCKETS,
+)
+CLIENT_TPOT = Metric(
+    "llm_otel.client.time_per_output_token",
+    "histogram",
+    "s",
+    "Mean time per output token after the first, once per request.",
+    _GAP_BUCKETS,
+)
+REQUEST_QUEUE_TIME = Metric(
+    "llm_otel.request.queue_time",
+    "histogram",
+    "s",
+    "Time from arrival at the engine to being first scheduled.",
+    _DURATION_BUCKETS,
+)
+REQUEST_PREFILL_TIME = Metric(
+    "llm_otel.request.prefill_time",
+    "histogram",
+    "s",
+    "Time in the engine from being scheduled to the first token.",
+    _DURATION_BUCKETS,
+)
+REQUEST_DECODE_TIME = Metric(
+    "llm_otel.request.decode_time",
+    "histogram",
+    "s",
+    "Time in the engine from the first token to the last.",
+    _DURATION_BUCKETS,
+)
+REQUEST_COUNT = Metric(
+    "llm_otel.request.count", "counter", "{request}", "Requests that have ended, by outcome."
+)
+REQUEST_ACTIVE = Metric(
+    "llm_otel.request.active", "up-down counter", "{request}", "Requests in flight."
+)
+REQUEST_RETRIES = Metric(
+    "llm_otel.request.retries", "counter", "{retry}", "Attempts after a request's first."
+)
+USAGE_CACHED_TOKENS = Metric(
+    "llm_otel.usage.cached_input_tokens", "counter", "{token}", "Input tokens read from a cache."
+)
+USAGE_REASONING_TOKENS = Metric(
+    "llm_otel.usage.reasoning_tokens", "counter", "{token}", "Output tokens spent on reasoning."
+)
+
+METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

@@ -1,0 +1,1 @@
+"""From request records to OpenTelemetry spans and metrics, and where those go."""

@@ -1,0 +1,102 @@
+"""Batches of requests as the metrics of one meter provider."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from opentelemetry.metrics import CallbackOptions, Meter, Observation
+from opentelemetry.trace import NonRecordingSpan, set_span_in_context
+
+from llm_otel import _signals as signals
+from llm_otel._core.request import Request, Target
+from llm_otel._signals import Metric
+from llm_otel._telemetry.batch import Batch, Samples, Series, is_overflow, samples_of
+from llm_otel._telemetry.bulk import NO_SPAN, Exemplar, bulk_recorder
+from llm_otel._telemetry.spans import target_attributes
+
+# Where each field of a request goes.
+_LATENCIES = {
+    "ttft": signals.CLIENT_TTFT,
+    "itl": signals.CLIENT_ITL,
+    "tpot": signals.CLIENT_TPOT,
+    "queue_time": signals.REQUEST_QUEUE_TIME,
+    "prefill_time": signals.REQUEST_PREFILL_TIME,
+    "decode_time": signals.REQUEST_DECODE_TIME,
+}
+_TOKEN_TYPES = {"input_tokens": "input", "output_tokens": "output"}
+_TOTALS = {
+    "retries": signals.REQUEST_RETRIES,
+    "cached_tokens": signals.USAGE_CACHED_TOKENS,
+    "reasoning_tokens": signals.USAGE_REASONING_TOKENS,
+}
+
+
+class Metrics:
+    def __init__(self, meter: Meter, collect: Callable[[], Mapping[Target, int] | None]) -> None:
+        """`collect` publishes what is waiting, and returns the requests in flight."""
+        self._histograms = {
+            metric: bulk_recorder(
+                meter.create_histogram(
+                    metric.name,
+                    metric.unit,
+                    metric.description,
+                    explicit_bucket_boundaries_advisory=metric.buckets,
+                )
+            )
+            for metric in signals.METRICS
+            if metric.kind == "histogram"
+        }
+        self._counters = {
+            metric: meter.create_counter(metric.name, metric.unit, metric.description)
+            for metric in signals.METRICS
+            if metric.kind == "counter"
+        }
+
+        # The SDK runs callbacks before it reads any instrument, so no export lags behind.
+        def observe(_options: CallbackOptions) -> Iterable[Observation]:
+            for target, count in (collect() or {}).items():
+                yield Observation(count, _attributes(target), NO_SPAN)
+
+        active = signals.REQUEST_ACTIVE
+        meter.create_observable_up_down_counter(
+            active.name, [observe], active.unit, active.description
+        )
+
+    def publish(self, series: Series, batch: Batch) -> None:
+        attributes = _attributes(series.target)
+        if series.response_model is not None:
+            attributes = attributes | {signals.RESPONSE_MODEL: series.response_model}
+
+        for field, metric in _LATENCIES.items():
+            self._record(metric, batch.samples(field), attributes)
+        for field, token_type in _TOKEN_TYPES.items():
+            typed = attributes | {signals.TOKEN_TYPE: token_type}
+            self._record(signals.TOKEN_USAGE, batch.samples(field), typed)
+        for field, metric in _TOTALS.items():
+            if (total := batch.total(field)) is not None:
+                self._counters[metric].add(total, attributes, NO_SPAN)
+
+        endings: dict[tuple[str, str | None], list[Request]] = defaultdict(list)
+        for request in batch.requests:
+            endings[request.outcome, request.error_type].append(request)
+        for (outcome, error_type), requests in endings.items():
+            ended = attributes | {signals.ERROR_TYPE: error_type} if error_type else attributes
+            self._record(signals.CLIENT_DURATION, samples_of(requests, "duration"), ended)
+            counted = ended | {signals.OUTCOME: outcome}
+            self._counters[signals.REQUEST_COUNT].add(len(requests), counted, NO_SPAN)
+
+    def _record(self, metric: Metric, samples: Samples | None, attributes: dict[str, Any]) -> None:
+        if samples is None:
+            return
+        value, request = samples.slowest
+        context = NO_SPAN
+        if request.exemplar is not None:
+            context = set_span_in_context(NonRecordingSpan(request.exemplar), NO_SPAN)
+        exemplar = Exemplar(value, request.ended_at_ns, context)
+        self._histograms[metric](samples.values, attributes, exemplar)
+
+
+def _attributes(target: Target) -> dict[str, Any]:
+    if is_overflow(target):
+        return {signals.SIDE: target.side, signals.OVERFLOW: True}
+    return target_attributes(target)

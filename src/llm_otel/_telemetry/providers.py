@@ -1,0 +1,121 @@
+"""Chooses where each signal goes, and flushes and stops what we built ourselves."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import metrics, trace
+
+from llm_otel._config import Settings
+from llm_otel._telemetry import pipeline
+from llm_otel._telemetry.jobs import Job, wait_for
+
+
+class _Route:
+    """One signal's provider: that passed in, ours for an endpoint, the global one, or ours."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        given: Any,
+        get_global: Callable[[], Any],
+        set_global: Callable[[Any], None],
+        build: Callable[[Settings], Any],
+    ) -> None:
+        self._get_global = get_global
+        self.borrowed = given
+        self.own: Any = None
+        self.awaits_global = False
+        if given is None and settings.endpoint is None:
+            self.borrowed = self.global_provider()
+        if self.borrowed is None:
+            self.own = build(settings)
+            if settings.set_global:
+                set_global(self.own)
+            else:
+                self.awaits_global = settings.endpoint is None
+
+    @property
+    def provider(self) -> Any:
+        return self.own if self.borrowed is None else self.borrowed
+
+    def global_provider(self) -> Any:
+        provider = self._get_global()
+        # Until one is set, the API answers with a proxy of its own.
+        kind = type(provider)
+        unset = "Proxy" in kind.__name__ and kind.__module__.startswith("opentelemetry.")
+        return None if unset else provider
+
+
+class Providers:
+    def __init__(
+        self, settings: Settings, replaced: "Providers | None", on_adopt: Callable[[], object]
+    ) -> None:
+        self._settings = settings
+        self._on_adopt = on_adopt
+        self._stopping: list[Job] = []
+        self._lingering = replaced._retire(self._stopping) if replaced else []
+        self.traces = _Route(
+            settings,
+            settings.tracer_provider,
+            trace.get_tracer_provider,
+            trace.set_tracer_provider,
+            pipeline.build_tracer_provider,
+        )
+        self.metrics = _Route(
+            settings,
+            settings.meter_provider,
+            metrics.get_meter_provider,
+            metrics.set_meter_provider,
+            pipeline.build_meter_provider,
+        )
+        self.awaiting = [route for route in (self.traces, self.metrics) if route.awaits_global]
+
+    @property
+    def configured(self) -> bool:
+        """Whether anyone has said where telemetry goes, even if that is nowhere."""
+        return bool(
+            self._borrowed()
+            or pipeline.exporter_names("traces", self._settings)
+            or pipeline.exporter_names("metrics", self._settings)
+        )
+
+    def has_new_globals(self) -> bool:
+        return any(route.global_provider() is not None for route in self.awaiting)
+
+    def adopt_globals(self, rebind: Callable[[], object]) -> None:
+        for route in self.awaiting:
+            route.borrowed = route.global_provider()
+        rebind()
+        # Only now, so that no other thread starts a request on the old providers.
+        self.awaiting = [route for route in self.awaiting if route.borrowed is None]
+        if self.metrics.borrowed is not None and self.metrics.own is not None:
+            # Left running, ours would repeat its totals beside the application's.
+            self._stopping.append(Job(self.metrics.own.shutdown))
+            self.metrics.own = None
+        self._on_adopt()
+
+    def flush(self, timeout: float) -> bool:
+        return wait_for(self._stopping + _flush(self._own() + self._borrowed()), timeout)
+
+    def shut_down(self, timeout: float, *, flush_borrowed: bool) -> None:
+        jobs = self._stopping + [Job(provider.shutdown) for provider in self._own()]
+        wait_for(jobs + _flush(self._borrowed() if flush_borrowed else []), timeout)
+
+    def _own(self) -> list[Any]:
+        providers = (self.traces.own, self.metrics.own, *self._lingering)
+        return [provider for provider in providers if provider is not None]
+
+    def _borrowed(self) -> list[Any]:
+        providers = (self.traces.borrowed, self.metrics.borrowed)
+        return [provider for provider in providers if provider is not None]
+
+    def _retire(self, stopping: list[Job]) -> list[Any]:
+        """Stop our providers, but return those that open spans or the application may still use."""
+        in_use = (self.traces.own, self.traces.global_provider(), self.metrics.global_provider())
+        stopping += [Job(provider.shutdown) for provider in self._own() if provider not in in_use]
+        wait_for(stopping, timeout=1.0)  # One may hold the Prometheus port.
+        return [provider for provider in self._own() if provider in in_use]
+
+
+def _flush(providers: list[Any]) -> list[Job]:
+    return [Job(provider.force_flush) for provider in providers if hasattr(provider, "force_flush")]

@@ -1,0 +1,214 @@
+"""Takes requests from start to end. A request only appends to queues; the sums come later."""
+
+import functools
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, Context
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import Tracer
+
+from llm_otel import _signals as signals
+from llm_otel._core.guard import guarded
+from llm_otel._core.request import Request, Target
+from llm_otel._insight.summary import Summary, Tally
+from llm_otel._telemetry.batch import Batch, Series, overflow
+from llm_otel._telemetry.metrics import Metrics
+from llm_otel._telemetry.providers import Providers
+from llm_otel._telemetry.spans import end_span, start_span
+from llm_otel._telemetry.worker import Worker
+from llm_otel._version import __version__
+
+# The backlog is counted in gaps. The worker is woken at the first mark; should it fall behind to
+# the second, the application's thread does the work, which is what bounds memory.
+_REQUEST_WEIGHT = 8
+_WAKE_WORKER_AT = 8192
+_WORK_INLINE_AT = 16 * _WAKE_WORKER_AT
+
+
+def is_suppressed(context: Context) -> bool:
+    # The two keys that `suppress_instrumentation()` sets; its module is slow to import.
+    return bool(
+        context.get(_SUPPRESS_INSTRUMENTATION_KEY) or context.get("suppress_instrumentation")
+    )
+
+
+class Recorder:
+    """One for the process, because a meter keeps only the first callback that it is given."""
+
+    def __init__(self) -> None:
+        self.clock: Callable[[], float] = time.perf_counter
+        self._providers: Providers | None = None
+        self._tracer: Tracer | None = None
+        self._meter_provider: MeterProvider | None = None
+        self._metrics: Metrics | None = None
+        self._max_series = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every request: for a new run, or in the child of a fork."""
+        # Reentrant, since ending a span runs the application's processors.
+        self.lock = threading.RLock()
+        self._binding = threading.RLock()
+        self._worker = Worker(self._work)
+        self._open: dict[Request, Callable[[], object] | None] = {}
+        self._deferred: deque[Callable[[], object]] = deque()
+        self._ended: deque[Request] = deque()
+        self._gaps: deque[tuple[Request, list[float]]] = deque()
+        self._backlog = 0
+        self._series: set[Series] = set()
+        self._targets: set[Target] = set()
+        self._tally = Tally()
+
+    def connect(self, providers: Providers | None, max_series: int) -> None:
+        with self._binding:
+            self.publish()
+            self._providers, self._max_series = providers, max_series
+            self._bind()
+
+    def start(self, target: Target, parameters: dict[str, Any], parent: Context) -> Request:
+        providers = self._providers
+        if providers is not None and providers.awaiting and providers.has_new_globals():
+            self._adopt_globals(providers)
+        if not self._worker.started:
+            self._worker.start()
+        request = Request(target, self.clock(), time.time_ns())
+        if self._tracer is not None:
+            start_span(self._tracer, request, parameters, parent)
+        self._open[request] = None
+        return request
+
+    def leave_open(self, request: Request, abandon: Callable[[], object]) -> None:
+        """The request outlives its call; `abandon` ends it, should nothing else before shutdown."""
+        if request in self._open:
+            self._open[request] = abandon
+
+    def claim(self, request: Request) -> bool:
+        """True for the one caller that is to finish this request."""
+        return self._open.pop(request, False) is not False
+
+    def finish(self, request: Request, ended_at: float) -> None:
+        request.duration = ended_at - request.started_at
+        try:
+            end_span(request)
+        finally:
+            self._ended.append(request)
+            self._add_to_backlog(_REQUEST_WEIGHT)
+
+    def add_gaps(self, request: Request, gaps: list[float]) -> None:
+        self._gaps.append((request, gaps))
+        self._add_to_backlog(len(gaps))
+
+    def defer(self, work: Callable[[], object]) -> None:
+        """Have `work` done soon, on another thread. It takes no lock."""
+        self._deferred.append(work)
+        self._worker.wake()
+
+    def close(self) -> None:
+        """End what is still open as abandoned, and publish everything."""
+        for request, abandon in self._open.copy().items():
+            if abandon is not None:
+                abandon()
+            elif self.claim(request):
+                request.outcome = "abandoned"
+                self.defer(functools.partial(self.finish, request, self.clock()))
+        self.publish()
+        self._worker.stop()
+
+    @guarded
+    def publish(self) -> None:
+        with self.lock:
+            self._run_deferred()
+            self._backlog = 0
+            batches: dict[Series, Batch] = defaultdict(Batch)
+            # Only as many as are there now: other threads go on appending.
+            for _ in range(len(self._ended)):
+                request = self._ended.popleft()
+                batches[self._series_of(request)].requests.append(request)
+            for _ in range(len(self._gaps)):
+                gaps = self._gaps.popleft()
+                batches[self._series_of(gaps[0])].gaps.append(gaps)
+            for series, batch in batches.items():
+                self._tally.add(series.target, batch)
+                if self._metrics is not None:
+                    self._metrics.publish(series, batch)
+                    self._targets.add(self._admit(series.target))
+
+    def summary(self) -> Summary:
+        with self.lock:
+            self.publish()
+            return self._tally.summary()
+
+    def _add_to_backlog(self, weight: int) -> None:
+        self._backlog += weight  # A lost update only moves the mark a little.
+        if self._backlog >= _WAKE_WORKER_AT:
+            self._worker.wake()
+            if self._backlog >= _WORK_INLINE_AT and self.lock.acquire(blocking=False):
+                try:
+                    self.publish()
+                finally:
+                    self.lock.release()
+
+    @guarded
+    def _work(self) -> None:
+        with self.lock:
+            self._run_deferred()
+            if self._backlog >= _WAKE_WORKER_AT:
+                self.publish()
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            _run(self._deferred.popleft())
+
+    def _series_of(self, request: Request) -> Series:
+        series = Series(request.target, request.response_model)
+        if series not in self._series:
+            if len(self._series) >= self._max_series:
+                return Series(overflow(request.target), None)
+            self._series.add(series)
+        return series
+
+    def _admit(self, target: Target) -> Target:
+        fits = target in self._targets or len(self._targets) < self._max_series
+        return target if fits else overflow(target)
+
+    @guarded
+    def _collect(self, provider: MeterProvider) -> dict[Target, int] | None:
+        if provider is not self._meter_provider:
+            return None
+        with self.lock:
+            self.publish()
+            active: Counter[Target] = Counter()
+            for request in self._open.copy():
+                target = self._admit(request.target)
+                self._targets.add(target)
+                active[target] += 1
+            return {target: active[target] for target in self._targets}
+
+    @guarded
+    def _adopt_globals(self, providers: Providers) -> None:
+        with self._binding:
+            self.publish()  # What came before goes to the old provider, and only there.
+            providers.adopt_globals(self._bind)
+
+    @guarded
+    def _bind(self) -> None:
+        # Never under `self.lock`: making an instrument waits for a collection, which takes it.
+        providers = self._providers
+        traces = providers.traces.provider if providers else None
+        meters = providers.metrics.provider if providers else None
+        self._tracer = traces and traces.get_tracer(signals.SCOPE, __version__)
+        if meters is not self._meter_provider:
+            self._meter_provider = meters
+            self._metrics = meters and Metrics(
+                meters.get_meter(signals.SCOPE, __version__),
+                functools.partial(self._collect, meters),
+            )
+
+
+@guarded
+def _run(work: Callable[[], object]) -> None:
+    work()

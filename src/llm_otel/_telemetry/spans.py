@@ -1,0 +1,81 @@
+"""A request's span."""
+
+import functools
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.trace import SpanKind, StatusCode, Tracer
+
+from llm_otel import _signals as signals
+from llm_otel._core.request import Request, Target
+
+_KINDS = {"client": SpanKind.CLIENT, "server": SpanKind.INTERNAL}
+
+# Fields of the request that become attributes when they are known.
+_FIGURES = {
+    "response_model": signals.RESPONSE_MODEL,
+    "error_type": signals.ERROR_TYPE,
+    "input_tokens": signals.INPUT_TOKENS,
+    "output_tokens": signals.OUTPUT_TOKENS,
+    "cached_tokens": signals.CACHE_READ_TOKENS,
+    "reasoning_tokens": signals.REASONING_TOKENS,
+    "ttft": signals.TIME_TO_FIRST_TOKEN,
+    "tpot": signals.TIME_PER_OUTPUT_TOKEN,
+    "max_itl": signals.MAX_INTER_TOKEN_LATENCY,
+    "output_chunks": signals.OUTPUT_CHUNKS,
+    "late_chunks": signals.LATE_CHUNKS,
+    "caller_time": signals.CALLER_TIME,
+    "queue_time": signals.QUEUE_TIME,
+    "prefill_time": signals.PREFILL_TIME,
+    "decode_time": signals.DECODE_TIME,
+    "retries": signals.RETRIES,
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def target_attributes(target: Target) -> dict[str, Any]:
+    """Shared between callers, so not to be changed."""
+    attributes = {
+        signals.SIDE: target.side,
+        signals.OPERATION: target.operation,
+        signals.PROVIDER: target.provider,
+        signals.REQUEST_MODEL: target.model,
+        signals.SERVER_ADDRESS: target.address,
+        signals.SERVER_PORT: target.port,
+    }
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def start_span(
+    tracer: Tracer, request: Request, parameters: dict[str, Any], parent: Context
+) -> None:
+    target = request.target
+    span = request.span = tracer.start_span(
+        f"{target.operation} {target.model}" if target.model else target.operation,
+        parent,
+        _KINDS[target.side],
+        target_attributes(target) | parameters,
+        start_time=request.started_at_ns,
+    )
+    context = span.get_span_context()
+    if context.trace_flags.sampled and span.is_recording():
+        request.exemplar = context
+
+
+def end_span(request: Request) -> None:
+    # The record waits for its metrics without the span and the details, which are most of its size.
+    span, request.span = request.span, None
+    attributes, request.details = request.details, {}
+    if span is None:
+        return
+    if span.is_recording():
+        attributes[signals.OUTCOME] = request.outcome
+        for field, value in vars(request).items():
+            if value is not None and field in _FIGURES:
+                attributes[_FIGURES[field]] = value
+        if request.ttft is not None:
+            attributes[signals.TIME_TO_FIRST_CHUNK] = request.ttft
+        span.set_attributes(attributes)
+        if request.error_type is not None:
+            span.set_status(StatusCode.ERROR)
+    span.end(request.ended_at_ns)
