@@ -248,7 +248,9 @@ def other_cases() -> list[Case]:
         Case("plain, 200 models", 1000, _chat_reply(), lambda c: _chat(c, model=next(models))),
         Case("plain, raw", 100, _chat_reply(), lambda c: _chat(c.with_raw_response).parse()),
         Case("64 embeddings", 20, _embeddings(64), embed),
-        Case("64 embeddings, raw", 20, _embeddings(64), lambda c: embed(c.with_raw_response).parse()),
+        Case(
+            "64 embeddings, raw", 20, _embeddings(64), lambda c: embed(c.with_raw_response).parse()
+        ),
         Case("300 tool-call chunks", 10, _chat_stream(300, tool_call), read, True),
         Case("300 reasoning chunks", 10, _chat_stream(300, {"reasoning": " hm"}), read, True),
         Case(

@@ -75,8 +75,10 @@ def start(contestant: str, setup: str, collector: str) -> Callable[[], object]:
 
         if setup != "auto":
             llm_otel.instrument()
-        return llm_otel.flush
-    _instrument_peer(contestant)
+        if setup == "pipeline":
+            return llm_otel.flush
+    else:
+        _instrument_peer(contestant)
     providers: list[Any] = [trace.get_tracer_provider(), metrics.get_meter_provider()]
     return lambda: [provider.force_flush() for provider in providers]
 

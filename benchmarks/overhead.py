@@ -119,7 +119,9 @@ def main() -> None:
     parser.add_argument("--only", default="", help="keep the cases whose name has this text")
     options = parser.parse_args()
 
-    cases = [c for c in (other_cases() if options.other else main_cases()) if options.only in c.name]
+    cases = [
+        c for c in (other_cases() if options.other else main_cases()) if options.only in c.name
+    ]
     for case in cases:
         case.run_batch(3)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Collector)

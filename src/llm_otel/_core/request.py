@@ -27,6 +27,7 @@ class Request:
     """Times are seconds. A figure that was not measured or reported stays None."""
 
     span: Span | None = None
+    is_traced = False  # Whether the span records, and so whether details are worth reading.
     # Set for a sampled span, and kept after the span has been let go.
     exemplar: SpanContext | None = None
 
@@ -56,7 +57,7 @@ class Request:
         self.target = target
         self.started_at = started_at  # monotonic: every duration is taken from this
         self.started_at_ns = started_at_ns  # the wall clock, read once
-        self.details: dict[str, Any] = {}  # attributes of the reply, for the span alone
+        self.details: dict[str, Any] = {}  # attributes for the span alone
 
     @property
     def ended_at_ns(self) -> int:

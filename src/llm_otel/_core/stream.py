@@ -8,24 +8,30 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from llm_otel._core.guard import guarded, report
 from llm_otel._core.request import Request
-from llm_otel._core.timeline import Timeline
+from llm_otel._core.timeline import FOLD_AT, Line, Marks, Timeline
 
 if TYPE_CHECKING:
     from llm_otel._telemetry.recorder import Recorder
 
 T = TypeVar("T")
-Look = Callable[[T], object]
+Read = Callable[[T], Marks]
+Hide = Callable[[T], bool]  # It must not raise.
 
 
 class Reply(Protocol):
     """An integration's reading of the chunks so far."""
 
+    over: bool  # The server has said that nothing follows.
+
     @property
     def complete(self) -> bool:
         """Whether every choice has finished."""
 
-    def settle(self) -> int | None:
-        """Write what was read to the request, and return how many tokens were streamed."""
+    def settle(self) -> None:
+        """Write what was read to the request."""
+
+    def streamed_tokens(self) -> int | None:
+        """How many tokens the outputs carried, once settled."""
 
 
 class StreamWatch:
@@ -35,16 +41,17 @@ class StreamWatch:
         self,
         recorder: "Recorder",
         request: Request,
-        timeline: Timeline,
         reply: Reply,
         is_timeout: Callable[[BaseException], bool],
         connection: object,
     ) -> None:
-        self.timeline = timeline
+        self.clock = recorder.clock
+        self.timeline = Timeline(request, self.clock(), recorder.add_gaps)
         self.followed = False
+        self.before_settling: Callable[[], object] | None = None
         self._recorder = recorder
         self._request = request
-        self._reply = reply
+        self.reply = reply
         self._is_timeout = is_timeout
         self._closed = False
         self._cut_at: float | None = None
@@ -52,19 +59,23 @@ class StreamWatch:
         recorder.leave_open(request, self.dropped)
 
     def follow(
-        self, chunks: Iterator[T], read: Look[T], hide: Look[T] | None, *, owns: bool
+        self, chunks: Iterator[T], read: Read[T], hide: Hide[T] | None, *, owns: bool
     ) -> Iterator[T]:
-        """Pass `chunks` on, after `read` has seen each, except those that `hide` picks.
+        """Pass `chunks` on once `read` has seen each, except those that `hide` picks.
 
         With `owns`, the stream cannot be read once this iterator is dropped.
         """
-        timeline, clock = self._begin()
+        timeline, log, reply, clock = self._begin()
         try:
+            timeline.asked_at = clock()
             for chunk in chunks:
                 try:
-                    read(chunk)
+                    log.append((timeline.asked_at, timeline.read_at, clock(), read(chunk)))
+                    if reply.over or len(log) >= FOLD_AT:
+                        self._catch_up()
                 except Exception as fault:
                     self._misread(fault)
+                timeline.asked_at = None
                 if hide is None or not hide(chunk):
                     yield chunk
                 timeline.asked_at = clock()
@@ -74,15 +85,20 @@ class StreamWatch:
         self.ended()
 
     async def afollow(
-        self, chunks: AsyncIterator[T], read: Look[T], hide: Look[T] | None, *, owns: bool
+        self, chunks: AsyncIterator[T], read: Read[T], hide: Hide[T] | None, *, owns: bool
     ) -> AsyncIterator[T]:
-        timeline, clock = self._begin()
+        """The twin of `follow`: a shared body would be one more call for every chunk."""
+        timeline, log, reply, clock = self._begin()
         try:
+            timeline.asked_at = clock()
             async for chunk in chunks:
                 try:
-                    read(chunk)
+                    log.append((timeline.asked_at, timeline.read_at, clock(), read(chunk)))
+                    if reply.over or len(log) >= FOLD_AT:
+                        self._catch_up()
                 except Exception as fault:
                     self._misread(fault)
+                timeline.asked_at = None
                 if hide is None or not hide(chunk):
                     yield chunk
                 timeline.asked_at = clock()
@@ -109,10 +125,10 @@ class StreamWatch:
             # A read is under way and will tell how it ends. With no exception in flight, this is
             # either the clean end or another thread cutting the read short.
             if error is None:
-                self._cut_at = self.timeline.clock()
+                self._cut_at = self.clock()
         elif self._claim():
             cancelled = error is not None and not isinstance(error, Exception | GeneratorExit)
-            self._leave(self.timeline.clock(), error if cancelled else None)
+            self._leave(self.clock(), error if cancelled else None)
 
     @guarded
     def dropped(self, _reference: object = None) -> None:
@@ -120,13 +136,17 @@ class StreamWatch:
         if self._claim():
             self._recorder.defer(lambda: self._leave(self.timeline.arrived_at))
 
-    def _begin(self) -> tuple[Timeline, Callable[[], float]]:
+    def _begin(self) -> tuple[Timeline, list[Line], Reply, Callable[[], float]]:
         self.followed = True
-        self.timeline.asked_at = self.timeline.clock()
-        return self.timeline, self.timeline.clock
+        return self.timeline, self.timeline.log, self.reply, self.clock
+
+    def _catch_up(self) -> None:
+        if self.reply.over:
+            self.ended()
+        self.timeline.fold()
 
     def _misread(self, fault: Exception) -> None:
-        self.timeline.discard()  # With a chunk missed, the next gap would be two in one.
+        self.timeline.is_live = False  # With a chunk missed, the next gap would be two in one.
         report(fault, "reading a chunk")
 
     @guarded
@@ -139,14 +159,14 @@ class StreamWatch:
                 self._leave(self._cut_at)
             else:
                 self._request.raised(error, timed_out=self._is_timeout(error))
-                self._finish(self.timeline.clock())
+                self._finish(self.clock())
 
     def _claim(self) -> bool:
         self._connection = None  # Its callback refers to us, which would be a cycle.
         return self._recorder.claim(self._request)
 
     def _leave(self, left_at: float, cancellation: BaseException | None = None) -> None:
-        if self._reply.complete or self._request.error_type is not None:
+        if self.reply.complete or self._request.error_type is not None:
             left_at = self.timeline.arrived_at
         elif cancellation is not None:
             self._request.raised(cancellation, timed_out=False)
@@ -156,7 +176,10 @@ class StreamWatch:
 
     def _finish(self, ended_at: float) -> None:
         try:
-            self.timeline.finish(ended_at, self._reply.settle())
+            if self.before_settling is not None:
+                self.before_settling()
+            self.reply.settle()
+            self.timeline.finish(ended_at, self.reply.streamed_tokens())
         finally:
             self._recorder.finish(self._request, ended_at)
 

@@ -146,9 +146,7 @@ def _aggregate_each(aggregation: Any, lead: Any, values: list[float]) -> None:
 @functools.cache
 def _merging_matches_record() -> bool:
     try:
-        matches = _scratch_points(lambda histogram: _Merger(histogram).record_all) == (
-            _scratch_points(lambda histogram: functools.partial(_record_each, histogram))
-        )
+        matches = _scratch_points(merged=True) == _scratch_points(merged=False)
     except Exception:
         matches = False
     if not matches:
@@ -158,7 +156,7 @@ def _merging_matches_record() -> bool:
     return matches
 
 
-def _scratch_points(recorder: Callable[[Histogram], RecordAll]) -> list[dict[str, Any]]:
+def _scratch_points(*, merged: bool) -> list[dict[str, Any]]:
     """What a scratch provider exports for a fixed set of samples, without the timestamps."""
     from opentelemetry.sdk.metrics import MeterProvider, TraceBasedExemplarFilter
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -177,10 +175,15 @@ def _scratch_points(recorder: Callable[[Histogram], RecordAll]) -> list[dict[str
             View(instrument_name="check", name="check.exponential", aggregation=exponential),
         ],
     )
-    record_all = recorder(provider.get_meter("check").create_histogram("check"))
+    histogram = provider.get_meter("check").create_histogram("check")
+    attributes = {"kept": "a", "dropped": "b"}
     points = []
     for values in ([0.0, 2.5, 5.0, 5.0, 7.0, 20000.0], [1.0, 6.0, 30000.0]):
-        record_all(values, {"kept": 1, "dropped": "x"}, Exemplar(values[1], 0, NO_SPAN))
+        if merged:
+            _Merger(histogram).record_all(values, attributes, Exemplar(values[0], 0, NO_SPAN))
+        else:
+            for value in values:
+                histogram.record(value, attributes, NO_SPAN)
         for scope in reader.get_metrics_data().resource_metrics[0].scope_metrics:
             if scope.scope.name == "check":
                 points += [vars(p) for metric in scope.metrics for p in metric.data.data_points]

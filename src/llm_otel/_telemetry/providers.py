@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opentelemetry import metrics, trace
+from opentelemetry.metrics import _internal as metrics_api
 
 from llm_otel._config import Settings
 from llm_otel._telemetry import pipeline
@@ -80,7 +81,14 @@ class Providers:
         )
 
     def has_new_globals(self) -> bool:
-        return any(route.global_provider() is not None for route in self.awaiting)
+        # Asked at every request. The public getters search the environment, so look at the
+        # variables behind them first, where this version of the API has those.
+        traces_set = getattr(trace, "_TRACER_PROVIDER", True) is not None
+        metrics_set = getattr(metrics_api, "_METER_PROVIDER", True) is not None
+        for route in self.awaiting:
+            if (traces_set if route is self.traces else metrics_set) and route.global_provider():
+                return True
+        return False
 
     def adopt_globals(self, rebind: Callable[[], object]) -> None:
         for route in self.awaiting:

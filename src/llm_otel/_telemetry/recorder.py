@@ -5,7 +5,6 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from typing import Any
 
 from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, Context
 from opentelemetry.metrics import MeterProvider
@@ -69,7 +68,7 @@ class Recorder:
             self._providers, self._max_series = providers, max_series
             self._bind()
 
-    def start(self, target: Target, parameters: dict[str, Any], parent: Context) -> Request:
+    def start(self, target: Target, parent: Context) -> Request:
         providers = self._providers
         if providers is not None and providers.awaiting and providers.has_new_globals():
             self._adopt_globals(providers)
@@ -77,7 +76,7 @@ class Recorder:
             self._worker.start()
         request = Request(target, self.clock(), time.time_ns())
         if self._tracer is not None:
-            start_span(self._tracer, request, parameters, parent)
+            start_span(self._tracer, request, parent)
         self._open[request] = None
         return request
 

@@ -8,6 +8,7 @@ from opentelemetry.trace import SpanKind, StatusCode, Tracer
 
 from llm_otel import _signals as signals
 from llm_otel._core.request import Request, Target
+from llm_otel._telemetry.span_attributes import attribute_setter
 
 _KINDS = {"client": SpanKind.CLIENT, "server": SpanKind.INTERNAL}
 
@@ -32,9 +33,7 @@ _FIGURES = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
 def target_attributes(target: Target) -> dict[str, Any]:
-    """Shared between callers, so not to be changed."""
     attributes = {
         signals.SIDE: target.side,
         signals.OPERATION: target.operation,
@@ -46,19 +45,14 @@ def target_attributes(target: Target) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def start_span(
-    tracer: Tracer, request: Request, parameters: dict[str, Any], parent: Context
-) -> None:
-    target = request.target
-    span = request.span = tracer.start_span(
-        f"{target.operation} {target.model}" if target.model else target.operation,
-        parent,
-        _KINDS[target.side],
-        target_attributes(target) | parameters,
-        start_time=request.started_at_ns,
+def start_span(tracer: Tracer, request: Request, parent: Context) -> None:
+    name, kind, attributes = _opening(request.target)
+    span = tracer.start_span(
+        name, parent, kind, attributes.copy(), start_time=request.started_at_ns
     )
-    context = span.get_span_context()
-    if context.trace_flags.sampled and span.is_recording():
+    request.span = span
+    request.is_traced = span.is_recording()
+    if request.is_traced and (context := span.get_span_context()).trace_flags.sampled:
         request.exemplar = context
 
 
@@ -70,12 +64,19 @@ def end_span(request: Request) -> None:
         return
     if span.is_recording():
         attributes[signals.OUTCOME] = request.outcome
-        for field, value in vars(request).items():
-            if value is not None and field in _FIGURES:
-                attributes[_FIGURES[field]] = value
+        known = vars(request)
+        for field in _FIGURES.keys() & known.keys():
+            if known[field] is not None:
+                attributes[_FIGURES[field]] = known[field]
         if request.ttft is not None:
             attributes[signals.TIME_TO_FIRST_CHUNK] = request.ttft
-        span.set_attributes(attributes)
+        attribute_setter(type(span))(span, attributes)
         if request.error_type is not None:
             span.set_status(StatusCode.ERROR)
     span.end(request.ended_at_ns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _opening(target: Target) -> tuple[str, SpanKind, dict[str, Any]]:
+    name = f"{target.operation} {target.model}" if target.model else target.operation
+    return name, _KINDS[target.side], target_attributes(target)

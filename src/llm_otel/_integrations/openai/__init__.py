@@ -4,7 +4,7 @@ from typing import Any
 
 from llm_otel._config import Settings, StreamUsage
 from llm_otel._core.patching import Patches
-from llm_otel._integrations.openai.call import Call, begin, current_call
+from llm_otel._integrations.openai.call import begin, current_call
 from llm_otel._telemetry.recorder import Recorder
 
 Args = tuple[Any, ...]
@@ -36,22 +36,29 @@ class OpenAIIntegration:
     def remove(self) -> None:
         self._patches.remove()
 
-    def _begin(self, client: Any, args: Args, kwargs: Kwargs) -> Call | None:
-        return begin(self._recorder, self._stream_usage, client, *args, **kwargs)
-
     def _request(self, wrapped: Any, client: Any, args: Args, kwargs: Kwargs) -> Any:
-        call = self._begin(client, args, kwargs)
+        call = begin(self._recorder, self._stream_usage, client, args, kwargs)
         if call is None:
             return wrapped(*args, **kwargs)
-        with call:
-            return call.returns(wrapped(*args, **kwargs))
+        try:
+            result = wrapped(*args, **kwargs)
+        except BaseException as error:
+            call.leave(None, error)
+            raise
+        call.leave(result, None)
+        return result
 
     async def _async_request(self, wrapped: Any, client: Any, args: Args, kwargs: Kwargs) -> Any:
-        call = self._begin(client, args, kwargs)
+        call = begin(self._recorder, self._stream_usage, client, args, kwargs)
         if call is None:
             return await wrapped(*args, **kwargs)
-        with call:
-            return call.returns(await wrapped(*args, **kwargs))
+        try:
+            result = await wrapped(*args, **kwargs)
+        except BaseException as error:
+            call.leave(None, error)
+            raise
+        call.leave(result, None)
+        return result
 
 
 def _attempt(wrapped: Any, _client: Any, args: Args, kwargs: Kwargs) -> Any:

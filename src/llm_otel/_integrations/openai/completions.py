@@ -4,52 +4,71 @@ from typing import Any
 
 from llm_otel import _signals as signals
 from llm_otel._core.request import Request
-from llm_otel._core.timeline import Timeline
+from llm_otel._core.timeline import Mark, Marks
 from llm_otel._integrations.openai.reply import Reply
-from llm_otel._integrations.openai.values import Fields, fields, integer, items, label
+from llm_otel._integrations.openai.values import Fields, fields, items, label
 
 
 class CompletionsReply(Reply):
     def __init__(self, request: Request, choices_expected: int) -> None:
         super().__init__(request, choices_expected)
+        self._is_under_way = False
         self._finish_reasons: dict[int, str] = {}
 
     @property
     def complete(self) -> bool:
         return self.over or len(self._finish_reasons) >= self._choices_expected
 
-    def read_whole(self, body: Any) -> None:
-        body = fields(body)
+    def read_whole(self, body: Fields) -> None:
         self._describe(body)
         for position, choice in enumerate(items(body.get("choices"))):
             self._finish(position, fields(choice))
 
-    def read_chunk(self, chunk: Any, timeline: Timeline) -> None:
-        chunk = fields(chunk)
-        choices = items(chunk.get("choices"))
-        # Labels and timings come at the start, with a finish reason, or in a chunk of their own.
-        notable = not (choices and timeline.outputs)
-        outputs_before = timeline.outputs
-        for choice in choices:
-            choice = fields(choice)
-            index = integer(choice.get("index")) or 0
-            self._read_delta(index, choice, timeline)
-            if choice.get("finish_reason"):
-                self._finish(index, choice)
-                notable = True
-        if notable:
-            self._describe(chunk)
-        if chunk.get("usage") or (notable and ("timings" in chunk or "x_groq" in chunk)):
-            self._usage = chunk.get("usage") or self._usage  # Running totals: keep the last.
-            self._usage_is_current = True
-        elif timeline.outputs > outputs_before:
-            self._usage_is_current = False
+    def read_chunk(self, chunk: Any) -> Marks:
+        try:  # Nearly every chunk is text for one choice and nothing else.
+            (choice,) = chunk.choices
+            text = choice.delta.content
+            if (
+                text
+                and type(text) is str
+                and self._is_under_way
+                and not (choice.finish_reason or chunk.usage)
+            ):
+                index: int = choice.index
+                return index
+        except (AttributeError, TypeError, ValueError):
+            pass
+        return self._read_any_chunk(fields(chunk))
 
-    def settle(self) -> int | None:
+    def settle(self) -> None:
         if self._finish_reasons:
             reasons = tuple(reason for _, reason in sorted(self._finish_reasons.items()))
             self.request.details[signals.FINISH_REASONS] = reasons
-        return super().settle()
+        super().settle()
+
+    def _read_any_chunk(self, chunk: Fields) -> Marks:
+        marks = []
+        choices = items(chunk.get("choices"))
+        # Labels and timings come at the start, with a finish reason, or in a chunk of their own.
+        notable = not (choices and self._is_under_way)
+        for choice in choices:
+            choice = fields(choice)
+            index = choice.get("index")
+            index = index if type(index) is int else 0
+            if mark := self._read_delta(choice):
+                marks.append((mark, index))
+                self._is_under_way = True
+            if choice.get("finish_reason"):
+                self._finish(index, choice)
+                notable = True
+        usage_before, timings_before = self._usage, self._timings
+        if notable:
+            self._describe(chunk)
+        else:
+            self._usage = chunk.get("usage") or usage_before  # Running totals: keep the last.
+        if self._usage is not usage_before or self._timings is not timings_before:
+            marks.append((Mark.USAGE, 0))
+        return tuple(marks)
 
     def _finish(self, index: int, choice: Fields) -> None:
         if reason := label(choice.get("finish_reason")):
@@ -57,7 +76,7 @@ class CompletionsReply(Reply):
             if reason == "error":
                 self._failed(choice.get("error"))
 
-    def _read_delta(self, index: int, choice: Fields, timeline: Timeline) -> None:
+    def _read_delta(self, choice: Fields) -> Mark | None:
         delta = fields(choice.get("delta"))
         content = delta.get("content") or choice.get("text")
         if isinstance(content, list):  # Mistral
@@ -69,29 +88,27 @@ class CompletionsReply(Reply):
             if self._reasoning_seen != "text":
                 self._reasoning_seen = reasoning
             if reasoning == "summary" and not content:
-                timeline.summary(index)
-                return
-        if content or reasoning or _has_other_output(delta):
-            timeline.output(index)
+                return Mark.SUMMARY
+        return Mark.OUTPUT if content or reasoning or _has_other_output(delta) else None
 
 
 def _reasoning_in(delta: Fields) -> str | None:
-    details = [fields(detail) for detail in items(delta.get("reasoning_details"))]  # OpenRouter
-    if any(detail.get("summary") for detail in details):
-        return "summary"
-    if delta.get("reasoning") or delta.get("reasoning_content"):
-        return "text"
-    return "text" if any(detail.get("text") for detail in details) else None
+    if "reasoning_details" in delta:  # OpenRouter
+        for detail in map(fields, items(delta["reasoning_details"])):
+            if detail.get("summary") or detail.get("text"):
+                return "summary" if detail.get("summary") else "text"
+    return "text" if delta.get("reasoning") or delta.get("reasoning_content") else None
 
 
 def _has_other_output(delta: Fields) -> bool:
-    for tool_call in items(delta.get("tool_calls")):
-        tool_call = fields(tool_call)
-        if _has_call_data(tool_call.get("function") or tool_call.get("custom")):
-            return True
-    audio = fields(delta.get("audio"))
-    spoken = audio.get("data") or audio.get("transcript")
-    return bool(spoken or delta.get("refusal")) or _has_call_data(delta.get("function_call"))
+    if tool_calls := delta.get("tool_calls"):
+        for tool_call in map(fields, items(tool_calls)):
+            if _has_call_data(tool_call.get("function") or tool_call.get("custom")):
+                return True
+    if (audio := delta.get("audio")) and any(map(fields(audio).get, ("data", "transcript"))):
+        return True
+    call = delta.get("function_call")
+    return bool(delta.get("refusal") or (call and _has_call_data(call)))
 
 
 def _has_call_data(call: object) -> bool:

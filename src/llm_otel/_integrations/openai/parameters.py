@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_otel import _signals as signals
+from llm_otel._core.guard import guarded
 from llm_otel._integrations.openai.values import Fields, fields, integer, items, label, number
 
 _OUTPUT_TYPES = {"text": "text", "json_object": "json", "json_schema": "json"}
@@ -42,6 +43,7 @@ _PARAMETERS: dict[str, tuple[str, Callable[[Any], object]]] = {
 }
 
 
+@guarded
 def parameters_of(body: Fields, api_type: str | None, streamed: bool) -> Fields:
     attributes: Fields = {}
     if api_type is not None:

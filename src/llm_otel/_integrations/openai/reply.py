@@ -5,7 +5,7 @@ from typing import Any
 
 from llm_otel import _signals as signals
 from llm_otel._core.request import Request, model_name
-from llm_otel._core.timeline import Timeline
+from llm_otel._core.timeline import Marks
 from llm_otel._integrations.openai import usage
 from llm_otel._integrations.openai.values import Fields, fields, items, label
 
@@ -32,30 +32,30 @@ class Reply:
         self._choices_expected = choices_expected
         self._usage: object = None
         self._timings: object = None
-        self._usage_is_current = True
         self._reasoning_seen: str | None = None
 
     @property
     def complete(self) -> bool:
         return self.over
 
-    def read_whole(self, body: Any) -> None:
-        self._describe(fields(body))
+    def read_whole(self, body: Fields, /) -> None:
+        self._describe(body)
 
-    def read_chunk(self, chunk: Any, timeline: Timeline) -> None:
-        self.read_whole(chunk)
+    def read_chunk(self, chunk: Any) -> Marks:
+        self.read_whole(fields(chunk))
+        return ()
 
-    def settle(self) -> int | None:
-        reported = fields(self._usage)
-        if reported:
-            usage.read_usage(self.request, reported)
+    def settle(self) -> None:
+        """Write what has been read to the request."""
+        if self._usage is not None:
+            usage.read_usage(self.request, fields(self._usage))
         if self._timings is not None:
             usage.read_llama_cpp_timings(
                 self.request, fields(self._timings), whole_request=self._choices_expected == 1
             )
-        if not self._usage_is_current:
-            return None
-        return usage.streamed_tokens(self.request, reported, self._reasoning_seen)
+
+    def streamed_tokens(self) -> int | None:
+        return usage.streamed_tokens(self.request, fields(self._usage), self._reasoning_seen)
 
     def _describe(self, body: Fields) -> None:
         """An empty value never replaces a real one."""
@@ -81,8 +81,7 @@ class Reply:
 
 
 class EmbeddingsReply(Reply):
-    def read_whole(self, body: Any) -> None:
-        body = fields(body)
+    def read_whole(self, body: Fields) -> None:
         self._describe(body)
         if (data := items(body.get("data"))) and (
             vector := items(fields(data[0]).get("embedding"))

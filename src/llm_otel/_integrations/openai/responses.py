@@ -3,7 +3,7 @@
 from typing import Any
 
 from llm_otel import _signals as signals
-from llm_otel._core.timeline import Timeline
+from llm_otel._core.timeline import Mark, Marks
 from llm_otel._integrations.openai.reply import Reply
 from llm_otel._integrations.openai.values import Fields, fields, items, label
 
@@ -14,42 +14,46 @@ _CALLS_FOR_THE_CALLER = frozenset(
 
 
 class ResponsesReply(Reply):
-    def read_whole(self, body: Any) -> None:
-        response = fields(body)
+    def read_whole(self, response: Fields) -> None:
         self._describe(response)
         if response.get("status") == "failed":
             self._failed(response.get("error"))
         if reasons := _finish_reasons(response):
             self.request.details[signals.FINISH_REASONS] = reasons
 
-    def read_chunk(self, chunk: Any, timeline: Timeline) -> None:
+    def read_chunk(self, chunk: Any) -> Marks:
+        try:  # Nearly every event is a piece of text.
+            if chunk.type == "response.output_text.delta" and chunk.delta:
+                return 0
+        except AttributeError:
+            pass
         event = fields(chunk)
         kind = event.get("type")
-        if not isinstance(kind, str):
-            if error := event.get("error"):
-                self._failed(error)
+        if not isinstance(kind, str) or kind == "error":
+            if kind == "error" or event.get("error"):
+                self._failed(event.get("error") or event)
         elif kind.endswith(".delta"):
-            if event.get("delta"):
-                self._read_delta(kind, timeline)
-        elif kind == "response.output_item.added":
-            if timeline.outputs and fields(event.get("item")).get("type") == "reasoning":
-                timeline.pause()
-        elif kind == "error":
-            self._failed(event.get("error") or event)
-        elif (response := event.get("response")) is not None:
-            self.read_whole(response)
+            return self._read_delta(kind) if event.get("delta") else ()
+        elif kind in _LAST_EVENTS:
+            self.over = True
+            self.read_whole(fields(event.get("response")))
             if kind == "response.failed":
                 self._failed(None)
-            self.over = kind in _LAST_EVENTS
+        elif kind == "response.output_item.added":
+            if fields(event.get("item")).get("type") == "reasoning":
+                return ((Mark.THINKING, 0),)
+        elif "response" in event and self.request.response_model is None:
+            self._describe(fields(event["response"]))
+        return ()
 
-    def _read_delta(self, kind: str, timeline: Timeline) -> None:
+    def _read_delta(self, kind: str) -> Marks:
         if kind.startswith("response.reasoning_summary"):
             self._reasoning_seen = self._reasoning_seen or "summary"
-            timeline.summary()
-        elif kind != "response.shell_call_output_content.delta":  # a tool's output, not the model's
-            if kind.startswith("response.reasoning"):
-                self._reasoning_seen = "text"
-            timeline.output()
+            return ((Mark.SUMMARY, 0),)
+        if kind.startswith("response.reasoning"):
+            self._reasoning_seen = "text"
+        # A shell's output comes from the tool, not the model.
+        return () if kind == "response.shell_call_output_content.delta" else 0
 
 
 class ResumedReply(ResponsesReply):

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from llm_otel._config import StreamUsage
 from llm_otel._core.guard import guarded
-from llm_otel._integrations.openai.target import is_within
 from llm_otel._integrations.openai.values import Fields, fields
 
 
 @guarded
-def ask_for_usage(setting: StreamUsage, host: str | None, options: Any, body: Fields) -> bool:
+def ask_for_usage(cast_to: Any, options: Any, body: Fields) -> bool:
     """Whether we asked. `options` is the SDK's own object, but the dicts in it are the caller's."""
-    if not (is_within(host or "", "api.openai.com") if setting == "auto" else setting):
+    # With any other type the caller has built the request by hand, and may read the body as it is.
+    if getattr(cast_to, "__name__", None) not in ("ChatCompletion", "Completion"):
         return False
     if any(name.lower() == "x-stainless-raw-response" for name in options.headers or ()):
         return False
@@ -26,13 +25,15 @@ def ask_for_usage(setting: StreamUsage, host: str | None, options: Any, body: Fi
     return True
 
 
-@guarded
 def hide_usage(chunk: Any) -> bool:
     """True for the extra chunk. The others lose the `"usage": null` that asking put in them."""
-    declared = getattr(chunk, "__dict__", {})
-    extra = getattr(chunk, "__pydantic_extra__", None) or {}
-    if declared.get("usage") or extra.get("usage"):
-        return not fields(chunk).get("choices")
-    extra.pop("usage", None)  # An SDK from before the field existed keeps it here.
-    getattr(chunk, "model_fields_set", set()).discard("usage")
+    try:
+        if chunk.usage is not None:
+            return not fields(chunk).get("choices")
+        try:
+            chunk.__pydantic_fields_set__.discard("usage")
+        except AttributeError:  # pydantic 1
+            chunk.__fields_set__.discard("usage")
+    except AttributeError:
+        pass  # It has no usage field.
     return False

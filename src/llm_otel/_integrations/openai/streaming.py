@@ -10,10 +10,9 @@ from typing import Any
 import wrapt
 
 from llm_otel._core.guard import guarded
-from llm_otel._core.stream import StreamWatch, close_paused
-from llm_otel._core.timeline import Timeline
+from llm_otel._core.stream import Read, StreamWatch, close_paused
 from llm_otel._integrations.openai.errors import is_timeout
-from llm_otel._integrations.openai.raw_bytes import BodyReader
+from llm_otel._integrations.openai.raw_bytes import BodyReader, EventReader
 from llm_otel._integrations.openai.reply import Reply
 from llm_otel._integrations.openai.stream_usage import hide_usage
 from llm_otel._telemetry.recorder import Recorder
@@ -22,13 +21,10 @@ from llm_otel._telemetry.recorder import Recorder
 class OpenReply:
     def __init__(self, recorder: Recorder, reply: Reply, response: Any, *, streamed: bool) -> None:
         self._reply = reply
-        self.timeline = timeline = Timeline(reply.request, recorder.clock, recorder.add_gaps)
-        if not (streamed and reply.is_live):
-            timeline.discard()
-        self._body = BodyReader(reply, timeline, response, streamed=streamed)
-        self.watch = StreamWatch(
-            recorder, reply.request, timeline, self._body, is_timeout, response
-        )
+        self._streamed = streamed
+        self._headers, self._response_type = response.headers, type(response)
+        self.watch = StreamWatch(recorder, reply.request, reply, is_timeout, response)
+        self.watch.timeline.is_live = streamed and reply.is_live
         if response.is_closed:
             # A hook or a mock has read the body already, so closing would not reach it.
             response.close = self.watch.closed
@@ -41,7 +37,7 @@ class OpenReply:
         chunks = stream._iterator
         follow = self.watch.afollow if hasattr(chunks, "__anext__") else self.watch.follow
         hide = hide_usage if hiding_usage else None
-        stream._iterator = follow(chunks, self._read_chunk, hide, owns=True)
+        stream._iterator = follow(chunks, self._reply.read_chunk, hide, owns=True)
 
     def follow_when_parsed(self, raw: Any) -> None:
         """A raw response makes its `Stream` only if `parse()` is called."""
@@ -54,39 +50,39 @@ class OpenReply:
 
         raw._options.post_parser = post_parser
 
-    def read_bytes(self, received: bytes) -> None:
-        self._body.feed(received)
-        if self._reply.over:
-            self.watch.ended()
-
-    def _read_chunk(self, chunk: Any) -> None:
-        self.timeline.arrive()
-        self._reply.read_chunk(chunk, self.timeline)
-        if self._reply.over:
-            self.watch.ended()
+    @guarded
+    def byte_reader(self) -> Read[bytes] | None:
+        """None under a followed `Stream`, whose chunks say all that the bytes would."""
+        if self.watch.followed:
+            return None
+        encoding = self._headers.get("content-encoding", "identity")
+        if self._streamed and encoding == "identity":
+            return EventReader(self._reply).feed
+        self.watch.timeline.is_live = False
+        body = BodyReader(self._reply, self._response_type, encoding, streamed=self._streamed)
+        self.watch.before_settling = body.read
+        return body.feed
 
     async def _aclosed(self) -> None:
         self.watch.closed()
 
 
 class _Body(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Under a followed `Stream` it only notes when bytes arrive. Otherwise it reads them too."""
+    """Notes when bytes arrive and when the connection closes, and may read the bytes too."""
 
     def __init__(self, body: Any, reply: OpenReply) -> None:
         super().__init__(body)
         self._self_reply = reply
 
     def __iter__(self) -> Iterator[bytes]:
-        reply, reads = self._self_reply, iter(self.__wrapped__)
-        if reply.watch.followed:
-            return _stamp(reads, reply.timeline)
-        return reply.watch.follow(reads, reply.read_bytes, None, owns=False)
+        watch, read = self._self_reply.watch, self._self_reply.byte_reader()
+        reads = _stamp(iter(self.__wrapped__), watch)
+        return reads if read is None else watch.follow(reads, read, None, owns=False)
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        reply, reads = self._self_reply, aiter(self.__wrapped__)
-        if reply.watch.followed:
-            return _astamp(reads, reply.timeline)
-        return reply.watch.afollow(reads, reply.read_bytes, None, owns=False)
+        watch, read = self._self_reply.watch, self._self_reply.byte_reader()
+        reads = _astamp(aiter(self.__wrapped__), watch)
+        return reads if read is None else watch.afollow(reads, read, None, owns=False)
 
     def close(self) -> None:
         self._self_reply.watch.closed()
@@ -97,15 +93,15 @@ class _Body(wrapt.ObjectProxy):  # type: ignore[type-arg]
         await self.__wrapped__.aclose()
 
 
-def _stamp(reads: Iterator[bytes], timeline: Timeline) -> Iterator[bytes]:
-    clock = timeline.clock
+def _stamp(reads: Iterator[bytes], watch: StreamWatch) -> Iterator[bytes]:
+    timeline, clock = watch.timeline, watch.clock
     for received in reads:
         timeline.read_at = clock()
         yield received
 
 
-async def _astamp(reads: AsyncIterator[bytes], timeline: Timeline) -> AsyncIterator[bytes]:
-    clock = timeline.clock
+async def _astamp(reads: AsyncIterator[bytes], watch: StreamWatch) -> AsyncIterator[bytes]:
+    timeline, clock = watch.timeline, watch.clock
     try:
         async for received in reads:
             timeline.read_at = clock()

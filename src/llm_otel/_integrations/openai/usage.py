@@ -3,7 +3,6 @@
 from typing import Any
 
 from llm_otel import _signals as signals
-from llm_otel._core.guard import guarded
 from llm_otel._core.request import Request
 from llm_otel._integrations.openai.values import Fields, count, fields, seconds
 
@@ -54,11 +53,10 @@ def read_llama_cpp_timings(request: Request, timings: Fields, *, whole_request: 
         request.output_tokens = count(timings.get("predicted_n"))
 
 
-@guarded
-def read_tgi_headers(request: Request, response: Any) -> None:
+def read_tgi_headers(request: Request, headers: Any) -> None:
     """Its `x-inference-time` is prefill and decode together, which is neither of our figures."""
-    if "x-queue-time" in response.headers:
-        text = response.headers["x-queue-time"]
+    if "x-queue-time" in headers:
+        text = headers["x-queue-time"]
         if text.isascii() and text.replace(".", "", 1).isdigit():
             request.queue_time = seconds(float(text), 1000)
 
