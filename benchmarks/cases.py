@@ -210,10 +210,10 @@ def _family(name: str, reply: list[bytes], stream: Any, call: Any, streamed: Any
         return _adrain(streamed(client))
 
     return [
-        Case(f"{name}, plain", 100, reply, call, at_least=2.5),
-        Case(f"{name}, 20 chunks", 40, stream(20), read, True, at_least=3),
-        Case(f"{name}, 300 chunks", 10, stream(300), read, True, at_least=8),
-        Case(f"{name}, 300 chunks, async", 10, stream(300), aread, True, True, at_least=8),
+        Case(f"{name}, plain", 200, reply, call, at_least=2.5),
+        Case(f"{name}, 20 chunks", 20, stream(20), read, True, at_least=3),
+        Case(f"{name}, 300 chunks", 20, stream(300), read, True, at_least=8),
+        Case(f"{name}, 300 chunks, async", 20, stream(300), aread, True, True, at_least=8),
     ]
 
 

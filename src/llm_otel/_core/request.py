@@ -61,7 +61,7 @@ class Request:
 
     @property
     def ended_at_ns(self) -> int:
-        return self.started_at_ns + round(self.duration * 1e9)
+        return self.started_at_ns + int(self.duration * 1e9)
 
     def fail(self, error_type: str, outcome: Outcome = "error") -> None:
         """The first failure is the cause, so a later one does not replace it."""

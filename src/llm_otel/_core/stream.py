@@ -4,11 +4,11 @@ import inspect
 import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from llm_otel._core.guard import guarded, report
 from llm_otel._core.request import Request
-from llm_otel._core.timeline import FOLD_AT, Line, Marks, Timeline
+from llm_otel._core.timeline import FOLD_AT, Marks, Timeline
 
 if TYPE_CHECKING:
     from llm_otel._telemetry.recorder import Recorder
@@ -70,7 +70,7 @@ class StreamWatch:
             timeline.asked_at = clock()
             for chunk in chunks:
                 try:
-                    log.append((timeline.asked_at, timeline.read_at, clock(), read(chunk)))
+                    log += (timeline.asked_at, timeline.read_at, clock(), read(chunk))
                     if reply.over or len(log) >= FOLD_AT:
                         self._catch_up()
                 except Exception as fault:
@@ -93,7 +93,7 @@ class StreamWatch:
             timeline.asked_at = clock()
             async for chunk in chunks:
                 try:
-                    log.append((timeline.asked_at, timeline.read_at, clock(), read(chunk)))
+                    log += (timeline.asked_at, timeline.read_at, clock(), read(chunk))
                     if reply.over or len(log) >= FOLD_AT:
                         self._catch_up()
                 except Exception as fault:
@@ -136,7 +136,7 @@ class StreamWatch:
         if self._claim():
             self._recorder.defer(lambda: self._leave(self.timeline.arrived_at))
 
-    def _begin(self) -> tuple[Timeline, list[Line], Reply, Callable[[], float]]:
+    def _begin(self) -> tuple[Timeline, list[Any], Reply, Callable[[], float]]:
         self.followed = True
         return self.timeline, self.timeline.log, self.reply, self.clock
 

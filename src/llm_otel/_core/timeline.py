@@ -1,17 +1,20 @@
 """The timing maths of a stream: TTFT, ITL and TPOT, with a slow caller told apart.
 
-While a stream is read, each chunk only adds a line to a log. The maths runs over many lines at
+While a stream is read, each chunk only adds to a log. The maths runs over many chunks at
 once, where it costs a fraction of what it would between two chunks, with the caches gone cold.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from itertools import groupby
+from operator import sub
+from typing import Any
 
 from llm_otel._core.request import Request
 
 # A hold shorter than this delays nothing that matters; a read shorter than this did not block.
 _INSTANT = 0.001
-FOLD_AT = 128  # lines of the log, which is what keeps a long stream's memory flat
+FOLD_AT = 4 * 512  # The log of 512 chunks. Folding is what keeps a long stream's memory flat.
 
 
 class Mark(Enum):
@@ -25,8 +28,6 @@ class Mark(Enum):
 
 # Marks with their choices' indexes. A bare index is short for one output of that choice.
 Marks = int | tuple[tuple[Mark, int], ...]
-# When a chunk was asked for, when bytes last came off the connection, and when it had been parsed.
-Line = tuple[float, float, float, Marks]
 
 
 class _Choice:
@@ -43,7 +44,9 @@ class Timeline:
     def __init__(
         self, request: Request, opened_at: float, add_gaps: Callable[[Request, list[float]], object]
     ) -> None:
-        self.log: list[Line] = []
+        # Four entries for each chunk: when it was asked for, when bytes last came off the
+        # connection, when it had been parsed, and its marks. Flat, so there is nothing to collect.
+        self.log: list[Any] = []
         self.asked_at: float | None = None  # None while the caller holds the stream
         self.read_at = 0.0
         self.is_live = True  # Chunks arrive as they are generated, so their times mean something.
@@ -66,30 +69,31 @@ class Timeline:
     @property
     def arrived_at(self) -> float:
         """When the last chunk came, or before that, the response's headers."""
-        last = self.log[-1:]
-        return last[0][2] if last else self._folded_to
+        arrived: list[float] = self.log[-2:-1]
+        return arrived[0] if arrived else self._folded_to
 
     def fold(self) -> None:
         """Empty the log into the running figures, and hand on the gaps."""
         log = self.log[:]
+        if not log:
+            return
         del self.log[: len(log)]
-        previous, late, caller_time = self._folded_to, self._late, 0.0
-        for asked_at, read_at, now, marks in log:
-            held = asked_at - previous
-            caller_time += held
-            previous = now
-            if late or held > _INSTANT:
-                # Up to the read and not to `now`, or parsing the chunk would pass for waiting.
-                waited = read_at - asked_at
-                late = (late and waited < _INSTANT) or (held > _INSTANT and held > 9 * waited)
-                self._late_chunks += late
-            if type(marks) is tuple:
-                for mark, index in marks:
-                    self._apply(mark, index, now, late)
+        asked, read, arrived, marks = log[0::4], log[1::4], log[2::4], log[3::4]
+        held = list(map(sub, asked, (self._folded_to, *arrived)))
+        self._caller_time += sum(held)
+        self._folded_to = arrived[-1]
+        lateness = self._lateness(held, map(sub, read, asked))
+        start = 0
+        # Chunks come in long rows that are alike, and a row is worked out in one go.
+        for (alike, late), row in groupby(zip(marks, lateness, strict=True)):
+            end = start + len(list(row))
+            if type(alike) is tuple:
+                for now in arrived[start:end]:
+                    for mark, index in alike:
+                        self._apply(mark, index, now, late)
             else:
-                self._output(marks if type(marks) is int else 0, now, late)
-        self._folded_to, self._late = previous, late
-        self._caller_time += caller_time
+                self._output(alike if type(alike) is int else 0, arrived[start:end], late)
+            start = end
         gaps, self._gaps = self._gaps, []
         if gaps and self.is_live:
             self._request.max_itl = max(self._request.max_itl or 0.0, max(gaps))
@@ -115,24 +119,39 @@ class Timeline:
         if count_is_whole and self._runs_are_true and self._run_time > 0 and tokens > 0:
             request.tpot = self._run_time / tokens
 
+    def _lateness(self, holds: list[float], waits: Iterable[float]) -> list[bool]:
+        """A wait ends at the read and not at the parsed chunk, or parsing would pass for one."""
+        late = self._late
+        if not late and max(holds) <= _INSTANT:
+            return [False] * len(holds)
+        lateness = []
+        for held, waited in zip(holds, waits, strict=True):
+            late = (late and waited < _INSTANT) or (held > _INSTANT and held > 9 * waited)
+            lateness.append(late)
+        self._late = late
+        self._late_chunks += sum(lateness)
+        return lateness
+
     def _apply(self, mark: Mark, index: int, now: float, late: bool) -> None:
         if mark is Mark.OUTPUT:
-            self._output(index, now, late)
+            self._output(index, [now], late)
         elif mark is Mark.USAGE:
             self._outputs_counted = self._outputs
         else:
             self._end_run(index)
             if mark is Mark.SUMMARY:
-                self._output(index, now, late)
+                self._output(index, [now], late)
                 del self._running[index]
 
-    def _output(self, index: int, now: float, late: bool) -> None:
-        choice = self._running.get(index) or self._start_run(index, now, late)
-        if not (late or choice.last_late):
-            self._gaps.append(now - choice.last_at)
-        choice.last_at = now
+    def _output(self, index: int, times: list[float], late: bool) -> None:
+        choice = self._running.get(index) or self._start_run(index, times[0], late)
+        if not late:
+            if not choice.last_late:
+                self._gaps.append(times[0] - choice.last_at)
+            self._gaps += map(sub, times[1:], times)
+        choice.last_at = times[-1]
         choice.last_late = late
-        self._outputs += 1
+        self._outputs += len(times)
 
     def _start_run(self, index: int, now: float, late: bool) -> _Choice:
         if not (self._choices or late):

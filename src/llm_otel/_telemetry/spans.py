@@ -64,10 +64,9 @@ def end_span(request: Request) -> None:
         return
     if span.is_recording():
         attributes[signals.OUTCOME] = request.outcome
-        known = vars(request)
-        for field in _FIGURES.keys() & known.keys():
-            if known[field] is not None:
-                attributes[_FIGURES[field]] = known[field]
+        for field, value in request.__dict__.items():
+            if field in _FIGURES and value is not None:
+                attributes[_FIGURES[field]] = value
         if request.ttft is not None:
             attributes[signals.TIME_TO_FIRST_CHUNK] = request.ttft
         attribute_setter(type(span))(span, attributes)

@@ -81,7 +81,7 @@ class Call:
                 context.detach(self._span_token)
         # A task or a socket made during the call keeps a copy of the context, and us with it.
         response, self.response = self.response, None
-        self._reply.request.retries = max(self.attempts - 1, 0)
+        self._reply.request.retries = self.attempts - 1 if self.attempts else 0
         left_open = False
         try:
             if error is None and response is None:  # Our patches were removed during the call.

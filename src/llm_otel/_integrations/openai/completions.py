@@ -42,8 +42,10 @@ class CompletionsReply(Reply):
 
     def settle(self) -> None:
         if self._finish_reasons:
-            reasons = tuple(reason for _, reason in sorted(self._finish_reasons.items()))
-            self.request.details[signals.FINISH_REASONS] = reasons
+            reasons = self._finish_reasons
+            if len(reasons) > 1:
+                reasons = dict(sorted(reasons.items()))
+            self.request.details[signals.FINISH_REASONS] = tuple(reasons.values())
         super().settle()
 
     def _read_any_chunk(self, chunk: Fields) -> Marks:

@@ -44,13 +44,16 @@ class Route(NamedTuple):
 
 
 _MOST_ROUTES = 1024
+_LONGEST_KEY = 256
 _routes: dict[tuple[object, ...], Route] = {}
 
 
 def route_of(client: Any, options: Any, model: object, *, streamed: bool) -> Route | None:
     """None for a request that is not to a model."""
     url = client.base_url
-    key = (id(url), type(client), options.method, options.url, model_name(model), streamed)
+    if type(model) is not str or len(model) > _LONGEST_KEY:
+        model = model_name(model)
+    key = (id(url), type(client), options.method, options.url, model, streamed)
     route = _routes.get(key)
     if route is None and (endpoint := _endpoint_of(options, streamed)):
         operation, api_type, reply = endpoint
