@@ -24,7 +24,7 @@ bench: .venv-bench/.ready
 	$(PYTHON) -m venv $@
 
 .venv/.has-%: pyproject.toml | .venv
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@
 
 .venv-bench/.ready: pyproject.toml benchmarks/requirements.txt | .venv-bench

@@ -143,7 +143,7 @@ def _at_exit() -> None:
 def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    _recorder.reset()  # The parent reports its own requests.
+    _recorder.reset_in_forked_child()
 
 
 if hasattr(os, "register_at_fork"):

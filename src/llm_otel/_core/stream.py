@@ -53,7 +53,7 @@ class StreamWatch:
         self._request = request
         self.reply = reply
         self._is_timeout = is_timeout
-        self._closed = False
+        self._closed = self._let_go = False
         self._cut_at: float | None = None
         self._connection: weakref.ref[object] | None = weakref.ref(connection, self.dropped)
         recorder.leave_open(request, self.dropped)
@@ -127,8 +127,10 @@ class StreamWatch:
             if error is None:
                 self._cut_at = self.clock()
         elif self._claim():
-            cancelled = error is not None and not isinstance(error, Exception | GeneratorExit)
-            self._leave(self.clock(), error if cancelled else None)
+            if not isinstance(error, GeneratorExit):
+                self._leave(self.clock(), None if isinstance(error, Exception) else error)
+            else:  # The library closes what was dropped, and that may have been long ago.
+                self._leave(self.timeline.arrived_at if self._let_go else self.clock())
 
     @guarded
     def dropped(self, _reference: object = None) -> None:
@@ -152,6 +154,7 @@ class StreamWatch:
     @guarded
     def _interrupted(self, error: BaseException, owns: bool) -> None:
         if isinstance(error, GeneratorExit):
+            self._let_go = True
             if owns:
                 self.dropped()
         elif self._claim():

@@ -36,10 +36,21 @@ RecordAll = Callable[[list[float], Mapping[str, Any], Exemplar], None]
 
 
 def bulk_recorder(histogram: Histogram) -> RecordAll:
-    from_sdk = type(histogram).__module__.startswith("opentelemetry.sdk.")
-    if from_sdk and _merging_matches_record():
+    if _can_merge(histogram):
         return _Merger(histogram).record_all
     return functools.partial(_record_each, histogram)
+
+
+def forget_totals(instrument: Any) -> None:
+    """A forked child inherits its parent's totals, and would report them a second time."""
+    if _can_merge(instrument):
+        for storage in instrument._measurement_consumer._reader_storages.values():
+            storage._instrument_view_instrument_matches.pop(instrument, None)
+
+
+def _can_merge(instrument: object) -> bool:
+    from_sdk = type(instrument).__module__.startswith("opentelemetry.sdk.")
+    return from_sdk and _merging_matches_record()
 
 
 def _others(values: list[float], exemplar: Exemplar) -> list[float]:

@@ -11,7 +11,7 @@ from llm_otel import _signals as signals
 from llm_otel._core.request import Request, Target
 from llm_otel._signals import Metric
 from llm_otel._telemetry.batch import Batch, Samples, Series, is_overflow, samples_of
-from llm_otel._telemetry.bulk import NO_SPAN, Exemplar, bulk_recorder
+from llm_otel._telemetry.bulk import NO_SPAN, Exemplar, bulk_recorder, forget_totals
 from llm_otel._telemetry.spans import target_attributes
 
 # Where each field of a request goes.
@@ -35,17 +35,16 @@ class Metrics:
     def __init__(self, meter: Meter, collect: Callable[[], Mapping[Target, int] | None]) -> None:
         """`collect` publishes what is waiting, and returns the requests in flight."""
         self._histograms = {
-            metric: bulk_recorder(
-                meter.create_histogram(
-                    metric.name,
-                    metric.unit,
-                    metric.description,
-                    explicit_bucket_boundaries_advisory=metric.buckets,
-                )
+            metric: meter.create_histogram(
+                metric.name,
+                metric.unit,
+                metric.description,
+                explicit_bucket_boundaries_advisory=metric.buckets,
             )
             for metric in signals.METRICS
             if metric.kind == "histogram"
         }
+        self._record_all = {metric: bulk_recorder(h) for metric, h in self._histograms.items()}
         self._counters = {
             metric: meter.create_counter(metric.name, metric.unit, metric.description)
             for metric in signals.METRICS
@@ -85,6 +84,10 @@ class Metrics:
             counted = ended | {signals.OUTCOME: outcome}
             self._counters[signals.REQUEST_COUNT].add(len(requests), counted, NO_SPAN)
 
+    def forget_totals(self) -> None:
+        for instrument in (*self._histograms.values(), *self._counters.values()):
+            forget_totals(instrument)
+
     def _record(self, metric: Metric, samples: Samples | None, attributes: dict[str, Any]) -> None:
         if samples is None:
             return
@@ -93,7 +96,7 @@ class Metrics:
         if request.exemplar is not None:
             context = set_span_in_context(NonRecordingSpan(request.exemplar), NO_SPAN)
         exemplar = Exemplar(value, request.ended_at_ns, context)
-        self._histograms[metric](samples.values, attributes, exemplar)
+        self._record_all[metric](samples.values, attributes, exemplar)
 
 
 def _attributes(target: Target) -> dict[str, Any]:

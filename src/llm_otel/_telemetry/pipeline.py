@@ -37,7 +37,11 @@ def build_tracer_provider(settings: Settings) -> TracerProvider | None:
         return None
     from opentelemetry.sdk import trace
 
-    provider = trace.TracerProvider(resource=_resource(settings), shutdown_on_exit=False)
+    try:
+        provider = trace.TracerProvider(resource=_resource(settings), shutdown_on_exit=False)
+    except Exception as error:
+        _give_up("traces", processors, error)
+        return None
     for processor in processors:
         provider.add_span_processor(processor)
     return provider
@@ -49,7 +53,18 @@ def build_meter_provider(settings: Settings) -> MeterProvider | None:
         return None
     from opentelemetry.sdk import metrics
 
-    return metrics.MeterProvider(readers, _resource(settings), shutdown_on_exit=False)
+    try:
+        return metrics.MeterProvider(readers, _resource(settings), shutdown_on_exit=False)
+    except Exception as error:
+        _give_up("metrics", readers, error)
+        return None
+
+
+def _give_up(signal: Signal, parts: list[Any], error: Exception) -> None:
+    """The SDK refuses to make a provider when one of its variables is bad."""
+    logger.warning("llm_otel: %s are not exported: %s", signal, error)
+    for part in parts:
+        part.shutdown()
 
 
 def _build_each(signal: Signal, settings: Settings, build: Callable[[str, Settings], T]) -> list[T]:

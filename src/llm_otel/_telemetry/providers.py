@@ -30,7 +30,7 @@ class _Route:
             self.borrowed = self.global_provider()
         if self.borrowed is None:
             self.own = build(settings)
-            if settings.set_global:
+            if settings.set_global and self.own is not None:
                 set_global(self.own)
             else:
                 self.awaits_global = settings.endpoint is None

@@ -11,7 +11,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import Tracer
 
 from llm_otel import _signals as signals
-from llm_otel._core.guard import guarded
+from llm_otel._core.guard import guarded, report
 from llm_otel._core.request import Request, Target
 from llm_otel._insight.summary import Summary, Tally
 from llm_otel._telemetry.batch import Batch, Series, overflow
@@ -48,7 +48,7 @@ class Recorder:
         self.reset()
 
     def reset(self) -> None:
-        """Forget every request: for a new run, or in the child of a fork."""
+        """Forget every request."""
         # Reentrant, since ending a span runs the application's processors.
         self.lock = threading.RLock()
         self._binding = threading.RLock()
@@ -61,6 +61,13 @@ class Recorder:
         self._series: set[Series] = set()
         self._targets: set[Target] = set()
         self._tally = Tally()
+
+    @guarded
+    def reset_in_forked_child(self) -> None:
+        """The parent reports its own requests."""
+        self.reset()
+        if self._metrics is not None:
+            self._metrics.forget_totals()
 
     def connect(self, providers: Providers | None, max_series: int) -> None:
         with self._binding:
@@ -76,7 +83,10 @@ class Recorder:
             self._worker.start()
         request = Request(target, self.clock(), time.time_ns())
         if self._tracer is not None:
-            start_span(self._tracer, request, parent)
+            try:
+                start_span(self._tracer, request, parent)
+            except Exception as fault:  # A sampler or a processor, which must not cost the metrics.
+                report(fault, "starting a span")
         self._open[request] = None
         return request
 

@@ -25,7 +25,10 @@ def items(value: object) -> list[Any]:
 
 
 def label(value: object) -> str | None:
-    return value[:_LONGEST_LABEL] if isinstance(value, str) and value else None
+    if not (value and isinstance(value, str)):
+        return None
+    text = value[:_LONGEST_LABEL]
+    return text if text.isascii() else text.encode(errors="replace").decode()  # no lone surrogates
 
 
 def integer(value: object) -> int | None:

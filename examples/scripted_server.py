@@ -1,0 +1,55 @@
+"""A stand-in for a model, for the demo: it streams filler on a known schedule."""
+
+import contextlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+MODEL = "scripted-model"
+FIRST_TOKEN, GAP, TOKENS = 0.2, 0.02, 30
+SCRIPT = (
+    f"It sends a role chunk at 50 ms, the first token at {FIRST_TOKEN * 1000:.0f} ms, "
+    f"then one every {GAP * 1000:.0f} ms."
+)
+
+
+class Handler(BaseHTTPRequestHandler):
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        self.begin("application/json")
+        self.wfile.write(json.dumps({"object": "list", "data": [{"id": MODEL}]}).encode())
+
+    def do_POST(self) -> None:
+        self.started = time.monotonic()
+        self.rfile.read(int(self.headers["content-length"]))
+        self.begin("text/event-stream")
+        with contextlib.suppress(ConnectionError):  # The caller may leave early.
+            self.send_chunk(0.05, choices=[{"index": 0, "delta": {"role": "assistant"}}])
+            for token in range(TOKENS):
+                choice = {"index": 0, "delta": {"content": " word"}}
+                self.send_chunk(FIRST_TOKEN + token * GAP, choices=[choice])
+            self.send_chunk(0, choices=[{"index": 0, "delta": {}, "finish_reason": "stop"}])
+            self.send_chunk(0, choices=[], usage={"prompt_tokens": 12, "completion_tokens": TOKENS})
+            self.wfile.write(b"data: [DONE]\n\n")
+
+    def begin(self, content_type: str) -> None:
+        self.send_response(200)
+        self.send_header("content-type", content_type)
+        self.end_headers()
+
+    def send_chunk(self, due: float, **body: Any) -> None:
+        time.sleep(max(self.started + due - time.monotonic(), 0))
+        chunk = {"id": "scripted", "object": "chat.completion.chunk", "created": 0, "model": MODEL}
+        self.wfile.write(f"data: {json.dumps(chunk | body)}\n\n".encode())
+
+    def log_message(self, *args: object) -> None:
+        pass
+
+
+def start() -> str:
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}/v1"

@@ -1,0 +1,153 @@
+import asyncio
+import functools
+import gc
+import inspect
+import logging
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+import llm_otel
+from llm_otel import _instrumentor
+from llm_otel._core import guard
+from support import payloads
+from support.clients import Clock, make_client
+from support.collector import Collector
+from support.server import ScriptedServer, events
+from support.telemetry import Telemetry
+
+OUR_VARIABLES = ("OTEL_", "LLM_OTEL_", "OPENAI_")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "logs: the test expects warnings to be logged")
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Many tests collect garbage, which is slow with every module to go through.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names}))
+    return True
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch, caplog):
+    """No settings from outside, no fault hidden by the guard, and nothing logged by anyone."""
+    for name in list(os.environ):
+        if name.startswith(OUR_VARIABLES):
+            monkeypatch.delenv(name)
+    monkeypatch.setattr(guard, "strict", True)
+    monkeypatch.setattr(guard, "_reported", set())
+    yield
+    llm_otel.shutdown()
+    _instrumentor._recorder.reset()
+    if not request.node.get_closest_marker("logs"):
+        records = caplog.get_records("call") + caplog.records
+        assert [r.getMessage() for r in records if r.levelno >= logging.WARNING] == []
+
+
+@pytest.fixture
+def server():
+    with ScriptedServer() as server:
+        yield server
+
+
+@pytest.fixture
+def collector():
+    with Collector() as collector:
+        yield collector
+        llm_otel.shutdown()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(_instrumentor._recorder, "clock", clock)
+    return clock
+
+
+@pytest.fixture
+def real_time(clock, monkeypatch):
+    monkeypatch.setattr(_instrumentor._recorder, "clock", time.perf_counter)
+
+
+@pytest.fixture
+def telemetry():
+    telemetry = Telemetry()
+    llm_otel.instrument(**telemetry.providers)
+    return telemetry
+
+
+@pytest.fixture(params=[False, True], ids=["sync", "async"])
+def connect(request, server, clock):
+    return functools.partial(make_client, server, clock, asynchronous=request.param)
+
+
+@pytest.fixture
+def client(connect):
+    return connect()
+
+
+@pytest.fixture
+def sync_client(server, clock):
+    return make_client(server, clock, asynchronous=False)
+
+
+@pytest.fixture
+def async_client(server, clock):
+    return make_client(server, clock, asynchronous=True)
+
+
+PRELUDE = """
+import llm_otel._core.guard
+llm_otel._core.guard.strict = True
+
+def ask(model="model"):
+    import openai
+    with openai.OpenAI() as client:
+        return list(client.chat.completions.create(model=model, messages=[], stream=True))
+"""
+
+
+@pytest.fixture
+def run(server, tmp_path):
+    """Runs a program in a new process, where `ask()` makes one streamed call."""
+    server.answer(events(payloads.chat_stream()))
+
+    def run(program, *, auto=False, prelude=PRELUDE, check=True, **variables):
+        script = tmp_path / "app.py"
+        script.write_text(prelude + textwrap.dedent(program))
+        launcher = [Path(sys.executable).with_name("opentelemetry-instrument")] if auto else []
+        variables = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "key"} | variables
+        result = subprocess.run(
+            [*launcher, sys.executable, script],
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        assert result.returncode == 0, result.stderr
+        assert not (check and "Traceback" in result.stderr), result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def eager_threads():
+    """Switch threads as often as possible, to bring races out."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)

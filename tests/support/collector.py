@@ -1,0 +1,90 @@
+"""A loopback OTLP receiver, over HTTP and gRPC, that decodes what it is sent."""
+
+import gzip
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+
+from support.server import LoopbackServer, QuietHandler
+
+
+def attributes_of(message):
+    values = {pair.key: pair.value for pair in message.attributes}
+    return {key: getattr(value, value.WhichOneof("value")) for key, value in values.items()}
+
+
+class _Handler(QuietHandler):
+    def do_POST(self):
+        body = self.read_body()
+        if self.headers.get("content-encoding") == "gzip":
+            body = gzip.decompress(body)
+        collector = self.server
+        if collector.hangs:
+            collector.stopped.wait(60)
+        collector.calls.append((self.path, {k.lower(): v for k, v in self.headers.items()}))
+        if self.path.endswith("traces"):
+            collector.traces.append(trace_service_pb2.ExportTraceServiceRequest.FromString(body))
+        else:
+            request = metrics_service_pb2.ExportMetricsServiceRequest.FromString(body)
+            collector.exports.append(request)
+        self.send_response(200)
+        self.send_header("content-length", "0")
+        self.end_headers()
+
+
+class _Service:
+    def __init__(self, calls, requests, response):
+        self._calls, self._requests, self._response = calls, requests, response
+
+    def Export(self, request, context):
+        self._calls.append(("grpc", dict(context.invocation_metadata())))
+        self._requests.append(request)
+        return self._response()
+
+
+class Collector(LoopbackServer):
+    def __init__(self):
+        self.calls, self.traces, self.exports = [], [], []
+        self.hangs = False
+        self._grpc = None
+        super().__init__(_Handler)
+
+    def serve_grpc(self):
+        self._grpc = grpc.server(ThreadPoolExecutor(2))
+        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(
+            _Service(self.calls, self.traces, trace_service_pb2.ExportTraceServiceResponse),
+            self._grpc,
+        )
+        metrics_service_pb2_grpc.add_MetricsServiceServicer_to_server(
+            _Service(self.calls, self.exports, metrics_service_pb2.ExportMetricsServiceResponse),
+            self._grpc,
+        )
+        port = self._grpc.add_insecure_port("127.0.0.1:0")
+        self._grpc.start()
+        return f"http://127.0.0.1:{port}"
+
+    def __exit__(self, *exception):
+        if self._grpc is not None:
+            self._grpc.stop(None).wait()
+        super().__exit__(*exception)
+
+    @property
+    def spans(self):
+        resources = [resource for request in self.traces for resource in request.resource_spans]
+        return [span for r in resources for scope in r.scope_spans for span in scope.spans]
+
+    @property
+    def metrics(self):
+        """The latest export of each."""
+        resources = [resource for request in self.exports for resource in request.resource_metrics]
+        return {m.name: m for r in resources for scope in r.scope_metrics for m in scope.metrics}
+
+    @property
+    def requests_counted(self):
+        return sum(point.as_int for point in self.metrics["llm_otel.request.count"].sum.data_points)
+
+    @property
+    def everything(self):
+        return b"".join(request.SerializeToString() for request in self.traces + self.exports)

@@ -1,0 +1,60 @@
+"""The docs and examples agree with the code."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from llm_otel import _signals as signals
+from llm_otel._config import OPTIONS
+from support import payloads as p
+from support.server import events, whole
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_signal_reference_lists_every_name():
+    page = (ROOT / "docs" / "signals.md").read_text()
+    rows = set(re.findall(r"^\| `([\w.]+)` \| ([a-z -]+) \| `(\S+)` \|", page, re.MULTILINE))
+    assert rows == {(metric.name, metric.kind, metric.unit) for metric in signals.METRICS}
+    names = {v for k, v in vars(signals).items() if k.isupper() and isinstance(v, str)}
+    assert {name for name in names if f"`{name}`" not in page} == set()
+
+
+def test_the_configuration_page_lists_every_option():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert {name for name in OPTIONS if f"| `{name}` |" not in page} == set()
+
+
+def test_buckets_keep_every_standard_boundary_exactly():
+    seconds = [0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24]
+    assert set(seconds) <= set(signals.CLIENT_ITL.buckets)
+    assert {*seconds, 20.48, 40.96, 81.92, 655.36} <= set(signals.CLIENT_DURATION.buckets)
+    assert {4**power for power in range(14)} < set(signals.TOKEN_USAGE.buckets)
+
+
+def run_example(name, **variables):
+    command = [sys.executable, ROOT / "examples" / name]
+    return subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=60, check=True
+    )
+
+
+def test_the_demo_names_its_scripted_server():
+    result = run_example("demo.py")
+    assert "scripted loopback server" in result.stdout
+    assert "25 (24 ok, 1 abandoned)" in result.stderr
+
+
+def test_the_demo_uses_the_server_that_it_is_given(server):
+    server.answer(whole({"data": [{"id": "served"}]}), events(p.chat_stream()))
+    result = run_example("demo.py", OPENAI_BASE_URL=f"{server.url}/v1")
+    assert "scripted" not in result.stdout
+    assert "served (openai)\n  requests  5 (4 ok, 1 abandoned)" in result.stderr
+
+
+def test_the_example_with_its_own_providers():
+    result = run_example("own_providers.py")
+    assert '"name": "chat scripted-model"' in result.stdout
+    assert re.search(r'"explicit_bounds": \[\s+0.1,\s+0.5,\s+2\s', result.stdout)
