@@ -14,7 +14,10 @@ from opentelemetry.sdk.metrics.export import (
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
+import floor
+
 BARE = "bare"
+FLOOR = "floor"
 OURS = "llm-otel"
 PEERS = {
     "official": "opentelemetry-instrumentation-genai-openai",
@@ -77,6 +80,8 @@ def start(contestant: str, setup: str, collector: str) -> Callable[[], object]:
             llm_otel.instrument()
         if setup == "pipeline":
             return llm_otel.flush
+    elif contestant == FLOOR:
+        floor.instrument()
     else:
         _instrument_peer(contestant)
     providers: list[Any] = [trace.get_tracer_provider(), metrics.get_meter_provider()]

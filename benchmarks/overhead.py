@@ -13,10 +13,10 @@ from multiprocessing.connection import Connection
 
 import contestants
 from cases import Case, main_cases, other_cases
-from contestants import BARE, OURS, PEERS, SETUPS
+from contestants import BARE, FLOOR, OURS, PEERS, SETUPS
 
 FORK = multiprocessing.get_context("fork")
-TWINS = (BARE, OURS, *PEERS)
+TWINS = (BARE, FLOOR, OURS, *PEERS)
 PER_CHUNK_AT_LEAST = 10
 
 
@@ -74,8 +74,8 @@ def measure(
     for index, case in enumerate(cases):
         times = []
         for _ in range(rounds + 1):
-            # The small difference is the hard one to see, so its two sides always run together.
-            order = shuffler.sample([BARE, OURS], 2) + shuffler.sample(list(PEERS), len(PEERS))
+            # The small differences are the hard ones to see, so their sides always run together.
+            order = shuffler.sample([BARE, FLOOR, OURS], 3) + shuffler.sample(list(PEERS), 3)
             times.append({name: batch(name, index) for name in order})
         del times[0]  # the warm-up
         added = {name: statistics.median(t[name] - t[BARE] for t in times) for name in TWINS}

@@ -109,13 +109,18 @@ def async_client(server, clock):
     return make_client(server, clock, asynchronous=True)
 
 
+CONNECT = """
+def connect(sdk="OpenAI"):
+    import openai, os
+    # Named here because the earliest SDKs ignore the variable, and would call the real API.
+    return getattr(openai, sdk)(base_url=os.environ["OPENAI_BASE_URL"])
+"""
 PRELUDE = """
 import llm_otel._core.guard
 llm_otel._core.guard.strict = True
 
 def ask(model="model"):
-    import openai
-    with openai.OpenAI() as client:
+    with connect() as client:
         return list(client.chat.completions.create(model=model, messages=[], stream=True))
 """
 
@@ -127,7 +132,7 @@ def run(server, tmp_path):
 
     def run(program, *, auto=False, prelude=PRELUDE, check=True, **variables):
         script = tmp_path / "app.py"
-        script.write_text(prelude + textwrap.dedent(program))
+        script.write_text(CONNECT + prelude + textwrap.dedent(program))
         launcher = [Path(sys.executable).with_name("opentelemetry-instrument")] if auto else []
         variables = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "key"} | variables
         result = subprocess.run(

@@ -45,13 +45,17 @@ async def test_a_plain_chat_call(server, client, telemetry):
             **QUESTION,
             temperature=0,
             top_p=0.9,
-            seed=42,
             n=2,
             stop="END",
             presence_penalty=0.5,
             frequency_penalty=-0.5,
-            response_format={"type": "json_object"},
-            extra_body={"top_k": 40, "max_completion_tokens": 99, "service_tier": "flex"},
+            extra_body={
+                "response_format": {"type": "json_object"},
+                "seed": 42,
+                "top_k": 40,
+                "max_completion_tokens": 99,
+                "service_tier": "flex",
+            },
         )
     )
     answered = shared_attributes(server) | {"gen_ai.response.model": p.MODEL}
@@ -187,14 +191,14 @@ async def test_a_body_cut_into_small_pieces(server, client, telemetry, stream, c
 async def test_a_request_built_by_hand(server, client, telemetry):
     server.answer(whole(p.completion()))
     await done(client.post("/chat/completions", cast_to=httpx.Response, body=QUESTION))
-    await done(client.post("chat/completions", cast_to=object, body=QUESTION))
+    await done(client.post("chat/completions", cast_to=dict[str, object], body=QUESTION))
     assert telemetry.tokens() == {"input": 14, "output": 20}
 
 
 async def test_other_endpoints_are_left_alone(server, client, telemetry):
     server.answer(whole({"data": []}))
     await done(client.models.list())
-    await done(client.get("/chat/completions", cast_to=object))
+    await done(client.get("/chat/completions", cast_to=httpx.Response))
     await done(client.moderations.create(input="x"))
     assert (telemetry.spans, len(server.received)) == ((), 3)
 
@@ -253,6 +257,7 @@ async def test_providers(server, connect, telemetry, options, provider, address,
     assert [telemetry.attributes[name] for name in names] == [provider, address, port, "model"]
 
 
+@needs("with_streaming_response")  # Before about then, setting the URL did nothing.
 def test_a_client_whose_base_url_changes(server, sync_client, telemetry):
     server.answer(whole(p.completion()))
     for number in range(20):

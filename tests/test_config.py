@@ -101,7 +101,7 @@ def test_a_bad_variable_is_logged_and_ignored(monkeypatch, caplog, name, text):
         ("OTEL_TRACES_EXPORTER", "zipkin", "OTEL_TRACES_EXPORTER takes"),
         ("OTEL_METRIC_EXPORT_INTERVAL", "0", "interval"),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "pigeon", "OTEL_EXPORTER_OTLP_PROTOCOL"),
-        ("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"),
+        ("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many", "traces are not exported"),
         ("OTEL_METRICS_EXEMPLAR_FILTER", "some", "exemplar filter"),
     ],
 )

@@ -216,11 +216,11 @@ def test_start_up_loads_only_what_it_uses(run, collector, arguments, absent):
 @pytest.mark.parametrize("set_global", [False, True])
 def test_flushed_at_exit_and_global_only_on_request(run, collector, set_global):
     result = run(f"""
-        import llm_otel, openai
+        import llm_otel
         from opentelemetry import metrics, trace
         llm_otel.instrument(endpoint={collector.url!r}, set_global={set_global})
         ask()
-        left_open = openai.OpenAI().chat.completions.create(model="m", messages=[], stream=True)
+        left_open = connect().chat.completions.create(model="m", messages=[], stream=True)
         print(type(trace.get_tracer_provider()), type(metrics.get_meter_provider()))
     """)
     assert (received(collector), result.stderr) == ((2, 2), "")
@@ -251,8 +251,7 @@ def test_globals_set_later_get_a_stream_left_open_at_exit(run, collector):
     steps = f"""
 llm_otel.instrument()
 set_globals({collector.url!r})
-import openai
-left_open = openai.OpenAI().chat.completions.create(model="m", messages=[], stream=True)
+left_open = connect().chat.completions.create(model="m", messages=[], stream=True)
 """
     assert (run(APP_PROVIDERS + steps).stderr, received(collector)) == ("", (1, 1))
 

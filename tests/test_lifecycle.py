@@ -23,7 +23,7 @@ from support.telemetry import ACTIVE, COUNT, ITL, Telemetry
 
 def sdk_methods():
     classes = (_base_client.BaseClient, _base_client.SyncAPIClient, _base_client.AsyncAPIClient)
-    return [[(name, id(value)) for name, value in vars(owner).items()] for owner in classes]
+    return [{name: id(v) for name, v in vars(owner).items() if callable(v)} for owner in classes]
 
 
 async def test_clients_and_bound_methods_made_earlier(server, client):

@@ -37,7 +37,7 @@ class Patches:
     def remove(self) -> None:
         with self._lock:
             self._wanted = False
-            for owner, name, wrapper in self._applied:
+            for owner, name, wrapper in reversed(self._applied):
                 if vars(owner)[name] is wrapper:
                     setattr(owner, name, wrapper.__wrapped__)
             # Our wrappers are enabled by this list being non-empty, so one that is buried under
