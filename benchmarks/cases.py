@@ -245,7 +245,6 @@ def other_cases() -> list[Case]:
     return [
         Case("plain, async", 100, _chat_reply(), _chat, asynchronous=True),
         Case("plain, 200 messages", 20, _chat_reply(), lambda c: _chat(c, messages=QUESTION * 200)),
-        Case("plain, 200 models", 1000, _chat_reply(), lambda c: _chat(c, model=next(models))),
         Case("plain, raw", 100, _chat_reply(), lambda c: _chat(c.with_raw_response).parse()),
         Case("64 embeddings", 20, _embeddings(64), embed),
         Case(
@@ -268,4 +267,6 @@ def other_cases() -> list[Case]:
             True,
         ),
         Case("300 chunks, as lines", 10, _chat_stream(300), _read_lines, True),
+        # Last, because every later collection would pay for its series.
+        Case("plain, 200 models", 1000, _chat_reply(), lambda c: _chat(c, model=next(models))),
     ]

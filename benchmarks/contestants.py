@@ -1,5 +1,6 @@
 """Each instrumentor, and the three ways to give it somewhere to export to."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,6 +52,7 @@ def start(contestant: str, setup: str, collector: str) -> Callable[[], object]:
     """Instrument this process, and return what makes it do all its deferred work."""
     if contestant == BARE:
         return lambda: None
+    logging.getLogger("opentelemetry").setLevel(logging.ERROR)  # One peer overfills its spans.
     os.environ |= {
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector,
         "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",

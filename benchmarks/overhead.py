@@ -91,8 +91,8 @@ def measure(
 def row(name: str, times: dict[str, float], at_least: float | None, digits: int = 0) -> str:
     cells = [f"{times[twin]:,.{digits}f}" for twin in TWINS]
     cheapest = min(times[peer] for peer in PEERS)
-    if times[OURS] <= 0:
-        return " | ".join([f"| {name}", *cells, "below the noise", " |"])
+    if times[OURS] <= 0 or cheapest < times[FLOOR]:  # Noise, or a peer that skips this call.
+        return " | ".join([f"| {name}", *cells, "-", " |"])
     ratio = cheapest / times[OURS]
     verdict = "" if at_least is None else f"{at_least:g}x" + ", MISSED" * (ratio < at_least)
     return " | ".join([f"| {name}", *cells, f"{ratio:.1f}x", f"{verdict} |"])

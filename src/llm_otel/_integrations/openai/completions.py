@@ -25,18 +25,14 @@ class CompletionsReply(Reply):
             self._finish(position, fields(choice))
 
     def read_chunk(self, chunk: Any) -> Marks:
-        try:  # Nearly every chunk is text for one choice and nothing else.
+        try:  # Nearly every chunk is output for one choice and nothing else.
             (choice,) = chunk.choices
-            text = choice.delta.content
-            if (
-                text
-                and type(text) is str
-                and self._is_under_way
-                and not (choice.finish_reason or chunk.usage)
-            ):
-                index: int = choice.index
-                return index
-        except (AttributeError, TypeError, ValueError):
+            if self._is_under_way and not (choice.finish_reason or chunk.usage):
+                delta, index = choice.delta, choice.index
+                text = delta.content
+                if (text and type(text) is str) or self._continues_other_output(delta):
+                    return index  # type: ignore[no-any-return]
+        except (AttributeError, LookupError, TypeError, ValueError):
             pass
         return self._read_any_chunk(fields(chunk))
 
@@ -47,6 +43,11 @@ class CompletionsReply(Reply):
                 reasons = dict(sorted(reasons.items()))
             self.request.details[signals.FINISH_REASONS] = tuple(reasons.values())
         super().settle()
+
+    def _continues_other_output(self, delta: Any) -> bool:
+        if tool_calls := delta.tool_calls:
+            return bool(tool_calls[0].function.arguments)
+        return self._reasoning_seen == "text" and _reasoning_in(delta.__pydantic_extra__) == "text"
 
     def _read_any_chunk(self, chunk: Fields) -> Marks:
         marks = []
