@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench bench-vllm
 
 demo: .venv/.has-demo
 	@$(BIN)/python examples/demo.py
 
 test: .venv/.has-test
 	$(BIN)/python -m pytest
+
+test-all: test .venv-vllm/.ready
+	.venv-vllm/bin/python -m pytest tests/with_vllm
 
 lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/ruff check .
@@ -19,7 +22,10 @@ bench: .venv-bench/.ready
 	.venv-bench/bin/python benchmarks/overhead.py $(ARGS)
 	.venv-bench/bin/python benchmarks/startup.py
 
-.venv .venv-bench:
+bench-vllm: .venv-vllm/.ready
+	.venv-vllm/bin/python benchmarks/vllm_overhead.py $(ARGS)
+
+.venv .venv-bench .venv-vllm:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $@
 
@@ -29,4 +35,8 @@ bench: .venv-bench/.ready
 
 .venv-bench/.ready: pyproject.toml benchmarks/requirements.txt | .venv-bench
 	.venv-bench/bin/python -m pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	@touch $@
+
+.venv-vllm/.ready: pyproject.toml tests/simulated_vllm/install.sh | .venv-vllm
+	tests/simulated_vllm/install.sh .venv-vllm
 	@touch $@

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from opentelemetry.metrics import MeterProvider
@@ -15,6 +15,13 @@ from llm_otel._core.guard import logger
 T = TypeVar("T")
 Protocol = Literal["http/protobuf", "grpc"]
 StreamUsage = bool | Literal["auto"]
+
+_INTEGRATIONS = {"openai", "vllm"}
+
+
+class Host(NamedTuple):
+    pattern: str  # `*` stands for any text
+    port: int | None  # None for any
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Settings:
     print_summary: bool | None = None
     openai: bool = True
     stream_usage: StreamUsage = "auto"
+    propagate_to: tuple[Host, ...] = ()
+    vllm: bool = True
 
     @property
     def destination(self) -> tuple[object, ...]:
@@ -48,8 +57,9 @@ def load_settings(arguments: Mapping[str, object]) -> Settings:
                 raise type(problem)(f"llm_otel.instrument(): {name} must be {problem}") from None
         elif (value := from_variable(f"LLM_OTEL_{name.upper()}", parse)) is not None:
             values[name] = value
-    if "openai" in _disabled_instrumentations() and not _names_another_instrumentor("openai"):
-        values["openai"] = False
+    for name in _disabled_instrumentations() & _INTEGRATIONS:
+        if not _names_another_instrumentor(name):
+            values[name] = False
     return Settings(**values)
 
 
@@ -136,6 +146,24 @@ def _endpoint(value: object) -> str:
     return url._replace(path=path).geturl()
 
 
+def _hosts(value: object) -> tuple[Host, ...]:
+    """From a list, or from names with commas or spaces between them. Each may be a whole URL."""
+    listed: Any = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(each, str) for each in listed):
+        raise TypeError("a list of hosts, as strings")
+    problem = ValueError("a list of hosts such as vllm.internal, localhost:8000 or *.example.com")
+    hosts = []
+    for name in " ".join(listed).replace(",", " ").split():
+        try:
+            url = urlsplit(name if "://" in name else f"//{name}")
+            hosts.append(Host(url.hostname or "", url.port))
+        except ValueError:
+            raise problem from None
+    if not all(re.fullmatch(r"[\w.:*-]+", host.pattern) for host in hosts):
+        raise problem
+    return tuple(hosts)
+
+
 def _provider(method: str, kind: str) -> Callable[[object], object]:
     def parse(value: object) -> object:
         if isinstance(value, type) or not hasattr(value, method):
@@ -156,5 +184,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "print_summary": _flag,
     "openai": _flag,
     "stream_usage": _stream_usage,
+    "propagate_to": _hosts,
+    "vllm": _flag,
 }
 OPTIONS = frozenset(_PARSERS)

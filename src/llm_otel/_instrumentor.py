@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+from collections.abc import Sequence
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
@@ -13,6 +14,7 @@ from llm_otel._core.guard import guarded
 from llm_otel._insight.summary import Summary
 from llm_otel._insight.table import render_table
 from llm_otel._integrations.openai import OpenAIIntegration
+from llm_otel._integrations.vllm import VllmIntegration
 from llm_otel._telemetry.providers import Providers
 from llm_otel._telemetry.recorder import Recorder
 
@@ -24,7 +26,7 @@ _HOW_TO_EXPORT = (
 
 _lock = threading.RLock()
 _recorder = Recorder()
-_openai = OpenAIIntegration(_recorder)
+_integrations = (OpenAIIntegration(_recorder), VllmIntegration(_recorder))
 _arguments: dict[str, object] | None = None  # None unless instrumented
 _settings = Settings()
 _providers: Providers | None = None  # None before instrument() and after shutdown()
@@ -43,6 +45,8 @@ def instrument(
     print_summary: bool | None = None,
     openai: bool | None = None,
     stream_usage: StreamUsage | None = None,
+    propagate_to: Sequence[str] | None = None,
+    vllm: bool | None = None,
 ) -> None:
     """Measure every LLM call in this process.
 
@@ -61,6 +65,8 @@ def instrument(
         openai: Measure the openai SDK. On by default.
         stream_usage: Ask for token counts on streams and hide the extra chunk: `True` for any
             server, `False` for none, and by default (`"auto"`) for api.openai.com alone.
+        propagate_to: The hosts whose openai calls get a `traceparent` header. None by default.
+        vllm: Measure vLLM engines. On by default.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     global _arguments, _settings
@@ -70,7 +76,8 @@ def instrument(
         if switched_off():
             return
         _connect(settings)
-        _openai.configure(settings)
+        for integration in _integrations:
+            integration.configure(settings)
         _arguments, _settings = arguments, settings
 
 
@@ -79,7 +86,8 @@ def uninstrument() -> None:
     global _arguments
     with _lock:
         _arguments = None
-        _openai.remove()
+        for integration in _integrations:
+            integration.remove()
 
 
 def flush(timeout: float = 10.0) -> bool:

@@ -19,6 +19,7 @@ ERROR_TYPE = "error.type"
 # Attributes of metrics alone.
 TOKEN_TYPE = "gen_ai.token.type"
 OVERFLOW = "otel.metric.overflow"
+ENGINE_ID = "llm_otel.engine.id"
 
 # Span attributes: what was asked for.
 STREAM = "gen_ai.request.stream"
@@ -61,6 +62,7 @@ QUEUE_TIME = "llm_otel.queue_time"
 PREFILL_TIME = "llm_otel.prefill_time"
 DECODE_TIME = "llm_otel.decode_time"
 RETRIES = "llm_otel.retries"
+PREEMPTIONS = "llm_otel.preemptions"
 
 
 def _thirds_of_an_octave(last: int) -> tuple[float, ...]:
@@ -71,12 +73,13 @@ def _thirds_of_an_octave(last: int) -> tuple[float, ...]:
 _GAP_BUCKETS = _thirds_of_an_octave(30)  # to 10.24 s
 _DURATION_BUCKETS = _thirds_of_an_octave(48)  # to 655.36 s
 _TOKEN_BUCKETS = tuple(2**k for k in range(27))
+_BATCH_BUCKETS = (1, *(size for k in range(1, 12) for size in (2**k, 3 * 2 ** (k - 1))))  # to 3072
 
 
 @dataclass(frozen=True, eq=False)
 class Metric:
     name: str
-    kind: Literal["histogram", "counter", "up-down counter"]
+    kind: Literal["histogram", "counter", "up-down counter", "gauge"]
     unit: str
     description: str
     buckets: tuple[float, ...] | None = None
@@ -117,6 +120,34 @@ CLIENT_TPOT = Metric(
     "Mean time per output token after the first, once per request.",
     _GAP_BUCKETS,
 )
+SERVER_DURATION = Metric(
+    "gen_ai.server.request.duration",
+    "histogram",
+    "s",
+    "Time from the arrival of a request to its end.",
+    _DURATION_BUCKETS,
+)
+SERVER_TTFT = Metric(
+    "gen_ai.server.time_to_first_token",
+    "histogram",
+    "s",
+    "Time from the arrival of a request to its first token.",
+    _DURATION_BUCKETS,
+)
+SERVER_ITL = Metric(
+    "llm_otel.server.inter_token_latency",
+    "histogram",
+    "s",
+    "Each gap between consecutive tokens of one choice.",
+    _GAP_BUCKETS,
+)
+SERVER_TPOT = Metric(
+    "gen_ai.server.time_per_output_token",
+    "histogram",
+    "s",
+    "Mean time per output token after the first, once per request.",
+    _GAP_BUCKETS,
+)
 REQUEST_QUEUE_TIME = Metric(
     "llm_otel.request.queue_time",
     "histogram",
@@ -152,6 +183,61 @@ USAGE_CACHED_TOKENS = Metric(
 )
 USAGE_REASONING_TOKENS = Metric(
     "llm_otel.usage.reasoning_tokens", "counter", "{token}", "Output tokens spent on reasoning."
+)
+
+ENGINE_RUNNING = Metric(
+    "llm_otel.engine.requests.running",
+    "gauge",
+    "{request}",
+    "Requests that the scheduler is running.",
+)
+ENGINE_WAITING = Metric(
+    "llm_otel.engine.requests.waiting", "gauge", "{request}", "Requests in the queue."
+)
+ENGINE_PEAK_WAITING = Metric(
+    "llm_otel.engine.peak_waiting", "gauge", "{request}", "The longest queue of the last minute."
+)
+ENGINE_BATCH_SIZE = Metric(
+    "llm_otel.engine.batch_size", "histogram", "{request}", "Requests in a step.", _BATCH_BUCKETS
+)
+ENGINE_PREEMPTIONS = Metric(
+    "llm_otel.engine.preemptions",
+    "counter",
+    "{preemption}",
+    "Running requests put back in the queue.",
+)
+KV_UTILIZATION = Metric(
+    "llm_otel.kv_cache.utilization", "gauge", "1", "Share of the KV cache that requests hold."
+)
+KV_PEAK_UTILIZATION = Metric(
+    "llm_otel.kv_cache.peak_utilization",
+    "gauge",
+    "1",
+    "The highest utilisation of the last minute.",
+)
+KV_FRAGMENTATION = Metric(
+    "llm_otel.kv_cache.fragmentation",
+    "gauge",
+    "1",
+    "Share of the allocated KV-cache slots that hold no live token.",
+)
+KV_MEMORY_USAGE = Metric(
+    "llm_otel.kv_cache.memory.usage", "gauge", "By", "KV-cache memory that requests hold."
+)
+KV_EVICTIONS = Metric(
+    "llm_otel.kv_cache.evictions", "counter", "{block}", "Cached blocks dropped to make room."
+)
+KV_PREFIX_QUERIES = Metric(
+    "llm_otel.kv_cache.prefix.queries",
+    "counter",
+    "{token}",
+    "Prompt tokens looked up in the prefix cache.",
+)
+KV_PREFIX_HITS = Metric(
+    "llm_otel.kv_cache.prefix.hits",
+    "counter",
+    "{token}",
+    "Prompt tokens found in the prefix cache.",
 )
 
 METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

@@ -1,6 +1,8 @@
 """Applies a table of wrappers when their module is imported, and takes them off again."""
 
+import functools
 import importlib
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -9,13 +11,15 @@ from typing import Any
 
 import wrapt
 
-from llm_otel._core.guard import guarded, logger
+from llm_otel._core.guard import guarded, logger, report
 
-Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Wrapper = Callable[[Any, Any, Args, Kwargs], Any]
 
 
 class Patches:
-    """Wrappers for the methods of one module, keyed by `Class.method`."""
+    """Wrappers for one module, keyed by `Class.method` or `function`."""
 
     def __init__(self, module: str, wrappers: Mapping[str, Wrapper]) -> None:
         self._module = module
@@ -23,7 +27,7 @@ class Patches:
         self._lock = threading.RLock()
         self._wanted = False
         self._awaiting_import = False
-        self._applied: list[tuple[type, str, Any]] = []
+        self._applied: list[tuple[object, str, Any]] = []
 
     def apply(self) -> None:
         self._wanted = True
@@ -52,8 +56,9 @@ class Patches:
             if self._applied or not self._wanted:
                 return
             for path, wrapper in self._wrappers.items():
-                class_name, name = path.split(".")
+                class_name, _, name = path.rpartition(".")
                 bases = getattr(getattr(module, class_name, None), "__mro__", ())
+                bases = bases if class_name else (module,)
                 owner = next((base for base in bases if name in vars(base)), None)
                 if owner is None:
                     logger.warning(
@@ -66,3 +71,52 @@ class Patches:
                 patched = wrapt.FunctionWrapper(vars(owner)[name], wrapper, enabled)
                 self._applied.append((owner, name, patched))
                 setattr(owner, name, patched)
+
+
+def tap(owner: object, method: str, after: Callable[..., object]) -> bool:
+    """For as long as `owner` lives, pass each call's result and then its arguments to `after`.
+
+    False if there is no such method.
+    """
+    original = getattr(owner, method, None)
+    if original is None:
+        return False
+
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        try:
+            after(result, *args, **kwargs)
+        except Exception as fault:
+            report(fault, f"following {method}")
+        return result
+
+    setattr(owner, method, tapped)
+    return True
+
+
+def arguments_of(method: Any, args: Args, kwargs: Kwargs) -> Kwargs:
+    """A bound method's arguments by name."""
+    return dict(zip(_parameters(method), args, strict=False)) | kwargs
+
+
+def with_argument(
+    method: Any, args: Args, kwargs: Kwargs, name: str, value: object
+) -> tuple[Args, Kwargs]:
+    """The same call with one argument replaced, if it was given."""
+    if name in kwargs:
+        return args, kwargs | {name: value}
+    given = _parameters(method)[: len(args)]
+    if name not in given:
+        return args, kwargs
+    position = given.index(name)
+    return (*args[:position], value, *args[position + 1 :]), kwargs
+
+
+def _parameters(method: Any) -> tuple[str, ...]:
+    return _parameters_after_self(getattr(method, "__func__", None)) or ()
+
+
+@functools.lru_cache(maxsize=64)
+@guarded
+def _parameters_after_self(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)[1:]

@@ -34,7 +34,8 @@ class Request:
     outcome: Outcome = "ok"
     error_type: str | None = None
     duration: float = 0.0
-    retries: int = 0
+    retries: int | None = None
+    preemptions: int | None = None
     response_model: str | None = None
 
     input_tokens: int | None = None

@@ -96,7 +96,6 @@ class Timeline:
             start = end
         gaps, self._gaps = self._gaps, []
         if gaps and self.is_live:
-            self._request.max_itl = max(self._request.max_itl or 0.0, max(gaps))
             self._add_gaps(self._request, gaps)
 
     def finish(self, ended_at: float, streamed_tokens: int | None) -> None:

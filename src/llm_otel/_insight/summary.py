@@ -7,7 +7,14 @@ from llm_otel._core.request import Target
 from llm_otel._insight.sketch import Sketch
 from llm_otel._telemetry.batch import Batch, is_overflow
 
-_TOTALS = ("retries", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
+_TOTALS = (
+    "retries",
+    "preemptions",
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "reasoning_tokens",
+)
 
 
 class Latency(TypedDict):
@@ -30,11 +37,13 @@ class ModelSummary(TypedDict):
     requests: int
     outcomes: dict[str, int]
     retries: NotRequired[int]
+    preemptions: NotRequired[int]
     input_tokens: NotRequired[int]
     output_tokens: NotRequired[int]
     cached_tokens: NotRequired[int]
     reasoning_tokens: NotRequired[int]
     tokens_per_second: NotRequired[float]
+    queue_time: NotRequired[Latency]
     ttft: NotRequired[Latency]
     itl: NotRequired[Latency]
     tpot: NotRequired[Latency]
@@ -56,7 +65,7 @@ class _Model:
         for field in _TOTALS:
             if (total := batch.total(field)) is not None:
                 self.totals[field] += total
-        for name in ("ttft", "itl", "tpot", "duration"):
+        for name in ("queue_time", "ttft", "itl", "tpot", "duration"):
             if samples := batch.samples(name):
                 self.latencies[name].add(samples.values)
 

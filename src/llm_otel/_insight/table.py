@@ -27,6 +27,7 @@ def _block(model: ModelSummary) -> str:
         _row("", ["p50", "p95", "p99"]),
     ]
     latencies = {
+        **({"queue": model["queue_time"]} if "queue_time" in model else {}),
         "TTFT": model.get("ttft"),
         "ITL": model.get("itl"),
         "TPOT": model.get("tpot"),

@@ -21,6 +21,12 @@ def is_overflow(target: Target) -> bool:
     return not target.operation
 
 
+class Gaps(NamedTuple):
+    longest: float
+    request: Request
+    values: list[float]
+
+
 class Samples(NamedTuple):
     values: list[float]  # ascending, and never empty
     slowest: tuple[float, Request]  # of those whose span was sampled, if there are any
@@ -31,7 +37,7 @@ class Batch:
 
     def __init__(self) -> None:
         self.requests: list[Request] = []
-        self.gaps: list[tuple[Request, list[float]]] = []
+        self.gaps: list[Gaps] = []
         self._samples: dict[str, Samples | None] = {}
 
     def samples(self, figure: str) -> Samples | None:
@@ -48,8 +54,8 @@ class Batch:
     def _gap_samples(self) -> Samples | None:
         if not self.gaps:
             return None
-        values = sorted(chain.from_iterable(gaps for _, gaps in self.gaps))
-        return Samples(values, _slowest([(max(gaps), request) for request, gaps in self.gaps]))
+        values = sorted(chain.from_iterable(gaps.values for gaps in self.gaps))
+        return Samples(values, _slowest([(gaps.longest, gaps.request) for gaps in self.gaps]))
 
 
 def samples_of(requests: list[Request], field: str) -> Samples | None:

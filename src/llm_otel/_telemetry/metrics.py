@@ -1,5 +1,6 @@
 """Batches of requests as the metrics of one meter provider."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,14 +16,17 @@ from llm_otel._telemetry.bulk import NO_SPAN, Exemplar, bulk_recorder, forget_to
 from llm_otel._telemetry.spans import target_attributes
 
 # Where each field of a request goes.
-_LATENCIES = {
-    "ttft": signals.CLIENT_TTFT,
-    "itl": signals.CLIENT_ITL,
-    "tpot": signals.CLIENT_TPOT,
+_PHASES = {
     "queue_time": signals.REQUEST_QUEUE_TIME,
     "prefill_time": signals.REQUEST_PREFILL_TIME,
     "decode_time": signals.REQUEST_DECODE_TIME,
 }
+_LATENCIES = {
+    "client": {"ttft": signals.CLIENT_TTFT, "itl": signals.CLIENT_ITL, "tpot": signals.CLIENT_TPOT},
+    "server": {"ttft": signals.SERVER_TTFT, "itl": signals.SERVER_ITL, "tpot": signals.SERVER_TPOT},
+}
+_DURATIONS = {"client": signals.CLIENT_DURATION, "server": signals.SERVER_DURATION}
+_WITHOUT_ERRORS = (signals.SERVER_TTFT, signals.SERVER_TPOT)  # as the conventions ask
 _TOKEN_TYPES = {"input_tokens": "input", "output_tokens": "output"}
 _TOTALS = {
     "retries": signals.REQUEST_RETRIES,
@@ -66,23 +70,35 @@ class Metrics:
         if series.response_model is not None:
             attributes = attributes | {signals.RESPONSE_MODEL: series.response_model}
 
-        for field, metric in _LATENCIES.items():
-            self._record(metric, batch.samples(field), attributes)
+        side = series.target.side
+        for field, metric in (_LATENCIES[side] | _PHASES).items():
+            if metric in _WITHOUT_ERRORS:
+                samples = samples_of([r for r in batch.requests if r.outcome != "error"], field)
+            else:
+                samples = batch.samples(field)
+            self._record(metric, samples, attributes)
         for field, token_type in _TOKEN_TYPES.items():
             typed = attributes | {signals.TOKEN_TYPE: token_type}
             self._record(signals.TOKEN_USAGE, batch.samples(field), typed)
         for field, metric in _TOTALS.items():
             if (total := batch.total(field)) is not None:
-                self._counters[metric].add(total, attributes, NO_SPAN)
+                self.add(metric, total, attributes)
 
         endings: dict[tuple[str, str | None], list[Request]] = defaultdict(list)
         for request in batch.requests:
             endings[request.outcome, request.error_type].append(request)
         for (outcome, error_type), requests in endings.items():
             ended = attributes | {signals.ERROR_TYPE: error_type} if error_type else attributes
-            self._record(signals.CLIENT_DURATION, samples_of(requests, "duration"), ended)
-            counted = ended | {signals.OUTCOME: outcome}
-            self._counters[signals.REQUEST_COUNT].add(len(requests), counted, NO_SPAN)
+            self._record(_DURATIONS[side], samples_of(requests, "duration"), ended)
+            self.add(signals.REQUEST_COUNT, len(requests), ended | {signals.OUTCOME: outcome})
+
+    def add(self, metric: Metric, amount: int, attributes: dict[str, Any]) -> None:
+        self._counters[metric].add(amount, attributes, NO_SPAN)
+
+    def record(self, metric: Metric, ascending: list[float], attributes: dict[str, Any]) -> None:
+        """For samples that belong to no request."""
+        unlinked = Exemplar(ascending[-1], time.time_ns(), NO_SPAN)
+        self._record_all[metric](ascending, attributes, unlinked)
 
     def forget_totals(self) -> None:
         for instrument in (*self._histograms.values(), *self._counters.values()):

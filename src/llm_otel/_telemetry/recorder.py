@@ -11,10 +11,12 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import Tracer
 
 from llm_otel import _signals as signals
+from llm_otel._core.engine import Engine
 from llm_otel._core.guard import guarded, report
 from llm_otel._core.request import Request, Target
 from llm_otel._insight.summary import Summary, Tally
-from llm_otel._telemetry.batch import Batch, Series, overflow
+from llm_otel._telemetry.batch import Batch, Gaps, Series, overflow
+from llm_otel._telemetry.engines import Engines
 from llm_otel._telemetry.metrics import Metrics
 from llm_otel._telemetry.providers import Providers
 from llm_otel._telemetry.spans import end_span, start_span
@@ -45,6 +47,9 @@ class Recorder:
         self._meter_provider: MeterProvider | None = None
         self._metrics: Metrics | None = None
         self._max_series = 0
+        self._engines = (
+            Engines()
+        )  # They outlive a shutdown, to be read after the next instrument().
         self.reset()
 
     def reset(self) -> None:
@@ -56,7 +61,7 @@ class Recorder:
         self._open: dict[Request, Callable[[], object] | None] = {}
         self._deferred: deque[Callable[[], object]] = deque()
         self._ended: deque[Request] = deque()
-        self._gaps: deque[tuple[Request, list[float]]] = deque()
+        self._gaps: deque[Gaps] = deque()
         self._backlog = 0
         self._series: set[Series] = set()
         self._targets: set[Target] = set()
@@ -66,6 +71,7 @@ class Recorder:
     def reset_in_forked_child(self) -> None:
         """The parent reports its own requests."""
         self.reset()
+        self._engines.clear()
         if self._metrics is not None:
             self._metrics.forget_totals()
 
@@ -75,13 +81,19 @@ class Recorder:
             self._providers, self._max_series = providers, max_series
             self._bind()
 
-    def start(self, target: Target, parent: Context) -> Request:
+    def watch_engine(self, engine: Engine) -> None:
+        with self.lock:
+            self._engines.publish(self._metrics)  # This lets go of those that have stopped.
+            self._engines.add(engine)
+
+    def start(self, target: Target, parent: Context, age: float = 0.0) -> Request:
+        """`age` is how long ago the request began."""
         providers = self._providers
         if providers is not None and providers.awaiting and providers.has_new_globals():
             self._adopt_globals(providers)
         if not self._worker.started:
             self._worker.start()
-        request = Request(target, self.clock(), time.time_ns())
+        request = Request(target, self.clock() - age, time.time_ns() - int(age * 1e9))
         if self._tracer is not None:
             try:
                 start_span(self._tracer, request, parent)
@@ -108,7 +120,9 @@ class Recorder:
             self._add_to_backlog(_REQUEST_WEIGHT)
 
     def add_gaps(self, request: Request, gaps: list[float]) -> None:
-        self._gaps.append((request, gaps))
+        longest = max(gaps)
+        request.max_itl = max(request.max_itl or 0.0, longest)
+        self._gaps.append(Gaps(longest, request, gaps))
         self._add_to_backlog(len(gaps))
 
     def defer(self, work: Callable[[], object]) -> None:
@@ -124,7 +138,9 @@ class Recorder:
             elif self.claim(request):
                 request.outcome = "abandoned"
                 self.defer(functools.partial(self.finish, request, self.clock()))
-        self.publish()
+        with self.lock:
+            self.publish()
+            self._engines.publish(self._metrics)
         self._worker.stop()
 
     @guarded
@@ -139,7 +155,7 @@ class Recorder:
                 batches[self._series_of(request)].requests.append(request)
             for _ in range(len(self._gaps)):
                 gaps = self._gaps.popleft()
-                batches[self._series_of(gaps[0])].gaps.append(gaps)
+                batches[self._series_of(gaps.request)].gaps.append(gaps)
             for series, batch in batches.items():
                 self._tally.add(series.target, batch)
                 if self._metrics is not None:
@@ -190,6 +206,7 @@ class Recorder:
             return None
         with self.lock:
             self.publish()
+            self._engines.publish(self._metrics)
             active: Counter[Target] = Counter()
             for request in self._open.copy():
                 target = self._admit(request.target)
@@ -211,11 +228,11 @@ class Recorder:
         meters = providers.metrics.provider if providers else None
         self._tracer = traces and traces.get_tracer(signals.SCOPE, __version__)
         if meters is not self._meter_provider:
-            self._meter_provider = meters
-            self._metrics = meters and Metrics(
-                meters.get_meter(signals.SCOPE, __version__),
-                functools.partial(self._collect, meters),
-            )
+            self._meter_provider, self._metrics = meters, None
+            if meters is not None:
+                meter = meters.get_meter(signals.SCOPE, __version__)
+                self._metrics = Metrics(meter, functools.partial(self._collect, meters))
+                self._engines.observe_with(meter, lambda: meters is self._meter_provider)
 
 
 @guarded

@@ -30,6 +30,7 @@ _FIGURES = {
     "prefill_time": signals.PREFILL_TIME,
     "decode_time": signals.DECODE_TIME,
     "retries": signals.RETRIES,
+    "preemptions": signals.PREEMPTIONS,
 }
 
 
@@ -67,7 +68,7 @@ def end_span(request: Request) -> None:
         for field, value in request.__dict__.items():
             if field in _FIGURES and value is not None:
                 attributes[_FIGURES[field]] = value
-        if request.ttft is not None:
+        if request.ttft is not None and request.target.side == "client":
             attributes[signals.TIME_TO_FIRST_CHUNK] = request.ttft
         attribute_setter(type(span))(span, attributes)
         if request.error_type is not None:

@@ -2,25 +2,24 @@
 
 from typing import Any
 
-from llm_otel._config import Settings, StreamUsage
-from llm_otel._core.patching import Patches
+from llm_otel._config import Host, Settings, StreamUsage
+from llm_otel._core.patching import Args, Kwargs, Patches
 from llm_otel._integrations.openai.call import begin, current_call
+from llm_otel._integrations.openai.propagation import propagate
 from llm_otel._telemetry.recorder import Recorder
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 
 class OpenAIIntegration:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._stream_usage: StreamUsage = "auto"
+        self._propagate_to: tuple[Host, ...] = ()
         self._patches = Patches(
             "openai._base_client",
             {
                 "SyncAPIClient.request": self._request,
                 "AsyncAPIClient.request": self._async_request,
-                "BaseClient._build_request": _attempt,
+                "BaseClient._build_request": self._attempt,
                 "SyncAPIClient._process_response": _response,
                 "AsyncAPIClient._process_response": _response,
             },
@@ -28,6 +27,7 @@ class OpenAIIntegration:
 
     def configure(self, settings: Settings) -> None:
         self._stream_usage = settings.stream_usage
+        self._propagate_to = settings.propagate_to
         if settings.openai:
             self._patches.apply()
         else:
@@ -60,11 +60,13 @@ class OpenAIIntegration:
         call.leave(result, None)
         return result
 
-
-def _attempt(wrapped: Any, _client: Any, args: Args, kwargs: Kwargs) -> Any:
-    if (call := current_call.get()) is not None:
-        call.attempts += 1
-    return wrapped(*args, **kwargs)
+    def _attempt(self, wrapped: Any, _client: Any, args: Args, kwargs: Kwargs) -> Any:
+        http_request = wrapped(*args, **kwargs)
+        if (call := current_call.get()) is not None:
+            call.attempts += 1
+            if self._propagate_to:
+                propagate(http_request, self._propagate_to)
+        return http_request
 
 
 def _response(wrapped: Any, _client: Any, args: Args, kwargs: Kwargs) -> Any:

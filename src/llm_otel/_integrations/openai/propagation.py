@@ -1,0 +1,19 @@
+"""Sends `traceparent` to the hosts that the user has named, so that their spans join our trace."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from llm_otel._config import Host
+from llm_otel._core.guard import guarded
+
+
+@guarded
+def propagate(http_request: Any, hosts: tuple[Host, ...]) -> None:
+    url = http_request.url
+    port = url.port or (443 if url.scheme == "https" else 80)
+    is_named = any(fnmatchcase(url.host, h.pattern) and h.port in (None, port) for h in hosts)
+    if is_named and "traceparent" not in http_request.headers:
+        # Not the global propagator, which would send the application's baggage too.
+        TraceContextTextMapPropagator().inject(http_request.headers)

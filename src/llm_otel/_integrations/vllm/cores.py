@@ -1,0 +1,158 @@
+"""Gets a probe into each engine core as it is built, in this process or in a child of it."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from llm_otel._core.engine import Gauges, Totals
+from llm_otel._core.guard import guarded, logger
+from llm_otel._core.patching import Args, Kwargs, tap, with_argument
+from llm_otel._core.request import model_name
+from llm_otel._integrations.vllm.board import Board
+from llm_otel._integrations.vllm.probe import probe, run_probed
+from llm_otel._telemetry.recorder import Recorder
+
+PROVIDER = "vllm"
+
+
+class Core:
+    """An engine core as telemetry reads it."""
+
+    provider = PROVIDER
+
+    def __init__(self, config: Any) -> None:
+        self.model = model_name(config.model_config.served_model_name)
+        self.instance_id = config.instance_id
+        self.board = Board(config.scheduler_config.max_num_seqs)
+        self.has_died: Callable[[], bool] = lambda: False
+
+    def has_stopped(self) -> bool:
+        return self.board.stopped.value or self.has_died()
+
+    def gauges(self) -> Gauges:
+        return self.board.gauges()
+
+    def totals(self) -> Totals:
+        return self.board.totals()
+
+    def steps_by_batch_size(self) -> list[int]:
+        return list(self.board.steps_by_batch_size)
+
+
+class Cores:
+    """Statistics are turned on in a core alone, so `RequestOutput.metrics` stays as it was."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._cores: weakref.WeakSet[Core] = weakref.WeakSet()
+
+    def build_in_process(self, wrapped: Any, client: Any, args: Args, kwargs: Kwargs) -> None:
+        args, kwargs = with_argument(wrapped, args, kwargs, "collect_stats", True)
+        wrapped(*args, **kwargs)
+        self._probe_in_process(client)
+
+    def process_context(self, wrapped: Any, _module: Any, args: Args, kwargs: Kwargs) -> Any:
+        return _ProbingContext(wrapped(*args, **kwargs), self._probed_process)
+
+    def boards_of(self, engine: Any) -> list[Board]:
+        """At an engine's first request. One that was built without us is read as far as we can."""
+        instance_id = engine.vllm_config.instance_id
+        boards = [core.board for core in self._cores if core.instance_id == instance_id]
+        # With several API servers, the process that launched the cores reports them.
+        if not boards and getattr(engine, "_client_count", 1) == 1:
+            self._adopt(engine)
+            boards = [core.board for core in self._cores if core.instance_id == instance_id]
+        return boards
+
+    @guarded
+    def _probe_in_process(self, client: Any) -> None:
+        core = Core(client.engine_core.vllm_config)
+        probe(client.engine_core, core.board)
+        client_reference = weakref.ref(client)
+        core.has_died = lambda: client_reference() is None
+        self._watch(core)
+
+    @guarded
+    def _probed_process(self, context: Any, options: Kwargs) -> Any:
+        """None for a process that is not an engine core's."""
+        if getattr(options.get("target"), "__name__", None) != "run_engine_core":
+            return None
+        arguments = options["kwargs"]
+        if "collect_stats" in arguments:
+            arguments = arguments | {"collect_stats": True}
+        core = Core(arguments["vllm_config"])
+        target = functools.partial(run_probed, options["target"], core.board)
+        process = context.Process(**options | {"target": target, "kwargs": arguments})
+        core.has_died = functools.partial(_has_exited, weakref.ref(process))
+        self._watch(core)
+        return process
+
+    @guarded
+    def _adopt(self, engine: Any) -> None:
+        has_stats = getattr(engine, "collect_stats", False)
+        missing = [] if has_stats else ["queue and prefill times", "preemptions", "prefix hits"]
+        if hasattr(engine.engine_core, "engine_core"):
+            self._probe_in_process(engine.engine_core)
+        elif has_stats and engine.vllm_config.parallel_config.data_parallel_size == 1:
+            self._read_own_statistics(engine)
+            missing += ["batch size", "evictions", "fragmentation", "KV-cache memory"]
+        else:
+            missing += ["engine and KV-cache metrics"]
+        if missing:
+            logger.warning(
+                "llm_otel: this vLLM engine's core was started before instrument(), or by another "
+                "process, so these are absent: %s.",
+                ", ".join(missing),
+            )
+
+    def _read_own_statistics(self, engine: Any) -> None:
+        core, processor = Core(engine.vllm_config), engine.output_processor
+        board, resources = core.board, engine.engine_core.resources
+
+        def show_if_idle(*_args: Any, **_kwargs: Any) -> None:
+            # Statistics come only as the caller steps, which one with no requests left will not.
+            if not processor.has_unfinished_requests():
+                board.show_load(0, 0, 0.0)
+
+        def read(_result: None, stats: Any) -> None:
+            if stats is not None:
+                waiting = stats.num_waiting_reqs + stats.num_skipped_waiting_reqs
+                board.show_load(stats.num_running_reqs, waiting, stats.kv_cache_usage)
+                board.count(stats)
+                show_if_idle()
+
+        if tap(processor, "update_scheduler_stats", read):
+            tap(processor, "abort_requests", show_if_idle)
+            board.begin_counts()
+            core.has_died = lambda: resources.engine_dead
+            self._watch(core)
+
+    def _watch(self, core: Core) -> None:
+        self._cores.add(core)
+        self._recorder.watch_engine(core)
+
+
+class _ProbingContext(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A multiprocessing context. An entry point would reach the core too, but changes vLLM."""
+
+    def __init__(self, context: Any, probed_process: Callable[[Any, Kwargs], Any]) -> None:
+        super().__init__(context)
+        self._self_probed_process = probed_process
+
+    def Process(self, *args: Any, **options: Any) -> Any:
+        probed = None if args else self._self_probed_process(self.__wrapped__, options)
+        return probed or self.__wrapped__.Process(*args, **options)
+
+
+def _has_exited(reference: "weakref.ref[Any]") -> bool:
+    """Unlike `is_alive()`, this never reaps the process from under vLLM's own monitor."""
+    from multiprocessing.connection import wait
+
+    process = reference()
+    try:
+        return process is None or bool(wait([process.sentinel], 0))
+    except ValueError:  # It has not been started yet.
+        return False

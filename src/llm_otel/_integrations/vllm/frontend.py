@@ -1,0 +1,169 @@
+"""Follows one engine's `OutputProcessor`, which sees every step's outputs before any is merged.
+
+Its hooks are on that one object, so requests that are open at `uninstrument()` still end.
+"""
+
+import sys
+import time
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any
+
+from llm_otel._core.guard import logger, report
+from llm_otel._core.patching import tap
+from llm_otel._integrations.values import label
+from llm_otel._integrations.vllm.board import Board
+from llm_otel._integrations.vllm.prompt import Prompt, Sequence
+from llm_otel._telemetry.recorder import Recorder
+
+submitting: ContextVar[Prompt | None] = ContextVar("llm_otel.vllm_prompt", default=None)
+
+_FOLD_EVERY = 256  # batches of outputs
+
+
+class Frontend:
+    def __init__(
+        self, recorder: Recorder, processor: Any, boards: list[Board], *, caller_steps: bool
+    ) -> None:
+        self._recorder = recorder
+        self._boards = boards
+        self._caller_steps = caller_steps
+        self._sequences: dict[str, Sequence] = {}
+        self._stamps: dict[str, list[float]] = {}  # of the sequences that are decoding
+        self._batches = 0
+        self._states: Any = getattr(processor, "request_states", None)
+        self.is_following = self._states is not None and all(
+            [
+                tap(processor, "process_outputs", self._stepped),
+                tap(processor, "add_request", self._added),
+            ]
+        )
+        absent = {
+            "all requests": self.is_following,
+            "the moment of an abort": tap(processor, "abort_requests", self._aborted),
+            "engine deaths": tap(processor, "propagate_error", self._failed),
+            "stop strings as a finish reason": tap(
+                processor, "_update_stats_from_finished", self._finished
+            ),
+        }
+        if missing := [what for what, is_hooked in absent.items() if not is_hooked]:
+            logger.warning(
+                "llm_otel: this version of vLLM lacks hooks, so these are absent: %s.",
+                "; ".join(missing),
+            )
+
+    def give_up(self, error: BaseException) -> None:
+        """The engine has failed, and every request with it."""
+        for prompt in self._forget_all():
+            prompt.give_up(error)
+
+    def abandon(self) -> None:
+        """The engine has been collected."""
+        for prompt in self._forget_all():
+            prompt.abandon()
+
+    def _added(self, _result: None, request: Any, *_args: Any, **_kwargs: Any) -> None:
+        request_id = request.request_id
+        if request_id in self._sequences:  # More streamed input, which may be the end of it.
+            self._end_those_gone([request_id], self._recorder.clock())
+        elif self.is_following and (prompt := submitting.get()) is not None:
+            state, now = self._states[request_id], self._recorder.clock()
+            sequence = self._sequences[request_id] = Sequence(prompt, state, now, self._boards)
+            prompt.join(sequence, request.arrival_time)
+
+    def _stepped(
+        self,
+        processed: Any,
+        engine_core_outputs: list[Any],
+        engine_core_timestamp: Any = None,
+        *_args: Any,
+        **_kwargs: Any,
+    ) -> None:
+        if not self._sequences:
+            return
+        at, stamps_of, notable = engine_core_timestamp, self._stamps.get, []
+        try:
+            for output in engine_core_outputs:
+                stamps = stamps_of(output.request_id)
+                # Nearly every output is one more token and nothing else.
+                if (
+                    stamps
+                    and len(output.new_token_ids) == 1
+                    and output.events is None
+                    and output.finish_reason is None
+                ):
+                    stamps.append(at)
+                else:
+                    notable.append(output)
+            if notable or processed.reqs_to_abort:
+                self._read(notable, at, processed.reqs_to_abort)
+        except Exception as fault:
+            for sequence in self._sequences.values():
+                sequence.prompt.is_misread = True
+            self._end_those_gone(list(self._sequences), self._recorder.clock())
+            report(fault, "reading vLLM's outputs")
+        self._batches += 1
+        if not self._batches % _FOLD_EVERY:
+            self._end_those_gone(list(self._sequences), self._recorder.clock())
+            for prompt in dict.fromkeys(each.prompt for each in self._sequences.values()):
+                prompt.fold()
+
+    def _read(self, outputs: list[Any], at: float, stopped: list[str]) -> None:
+        seen_at = self._recorder.clock()
+        if self._caller_steps:
+            # The core ran on while the caller was away. It is on this machine, with our clock.
+            seen_at -= time.monotonic() - at
+        for output in outputs:
+            if (sequence := self._sequences.get(output.request_id)) is None:
+                continue
+            if output.events:
+                sequence.note(output.events)
+            tokens = len(output.new_token_ids)
+            if sequence.prefilled_at is None and (tokens or output.pooling_output is not None):
+                sequence.prefilled_at = at
+            if tokens:
+                sequence.add(tokens, at, seen_at)
+                self._stamps[output.request_id] = sequence.stamps
+            if output.finish_reason is not None:
+                self._stopped(sequence, output)
+                self._end_those_gone([output.request_id], seen_at)
+        self._end_those_gone(stopped, seen_at)  # by a stop string, which the core does not see
+
+    def _stopped(self, sequence: Sequence, output: Any) -> None:
+        reason = str(output.finish_reason)
+        if reason == "error":
+            code = getattr(getattr(output, "error", None), "code", None)
+            sequence.prompt.went_wrong(label(code) or "_OTHER")
+        elif reason == "abort":
+            sequence.prompt.went_wrong(None)
+        if output.request_id in self._states:  # It has answered one piece of streamed input.
+            sequence.pause()
+            sequence.finish_reason = reason
+        else:
+            sequence.finish_reason = sequence.finish_reason or reason
+
+    def _finished(self, _result: None, state: Any, reason: object, *_args: Any) -> None:
+        if sequence := self._sequences.get(state.request_id):
+            sequence.finish_reason = str(reason)
+
+    def _aborted(self, aborted: list[str], _ids: object, internal: bool = False) -> None:
+        # vLLM aborts by its own ids while it handles whatever has interrupted the caller.
+        cause = sys.exception() if internal else None
+        for sequence in filter(None, map(self._sequences.get, aborted)):
+            sequence.finish_reason = "abort"
+            sequence.prompt.went_wrong(cause)
+        self._end_those_gone(aborted, self._recorder.clock())
+
+    def _failed(self, _result: None, e: BaseException) -> None:
+        self.give_up(e)
+
+    def _end_those_gone(self, request_ids: Iterable[str], ended_at: float) -> None:
+        for request_id in request_ids:
+            if request_id not in self._states and request_id in self._sequences:
+                self._stamps.pop(request_id, None)
+                sequence = self._sequences.pop(request_id)
+                sequence.prompt.leave(sequence, ended_at)
+
+    def _forget_all(self) -> Iterable[Prompt]:
+        sequences, self._sequences, self._stamps = self._sequences, {}, {}
+        return dict.fromkeys(sequence.prompt for sequence in sequences.values())

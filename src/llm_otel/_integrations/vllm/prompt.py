@@ -1,0 +1,185 @@
+"""One request to vLLM, which the engine runs as a sequence for each of its choices."""
+
+import time
+from typing import Any, NamedTuple
+
+from opentelemetry.context import Context
+
+from llm_otel import _signals as signals
+from llm_otel._core.generation import Choice, Generation
+from llm_otel._core.guard import guarded
+from llm_otel._core.request import Request, Target, model_name
+from llm_otel._integrations.parameters import parameters_of
+from llm_otel._integrations.values import Fields, label
+from llm_otel._integrations.vllm.board import Board
+from llm_otel._integrations.vllm.cores import PROVIDER
+from llm_otel._integrations.vllm.events import Event
+from llm_otel._telemetry.recorder import Recorder
+
+_PARAMETERS = ("max_tokens", "temperature", "top_p", "seed", "stop", "n", "dimensions")
+_PARAMETERS_OFF_AT_ZERO = ("frequency_penalty", "presence_penalty")
+_CHAT_ID_PREFIXES = ("chatcmpl-", "resp_")  # as `vllm serve` makes them
+
+
+class Call(NamedTuple):
+    """What a request was submitted with."""
+
+    model: str | None
+    lora: Any
+    request_id: object
+    params: Any
+    is_chat: bool
+    parent: Context
+
+
+class Sequence(Choice):
+    def __init__(self, prompt: "Prompt", state: Any, now: float, boards: list[Board]) -> None:
+        super().__init__()
+        self.prompt = prompt
+        self.state = state  # vLLM's `RequestState`
+        self.finish_reason: str | None = None
+        self.queued_at: float | None = None
+        self.scheduled_at: float | None = None
+        self.preemptions = 0
+        self.prefilled_at: float | None = None
+        self._submitted_at = now
+        self._admissions = [(board, board.admissions.value) for board in boards]
+
+    def note(self, events: list[Any]) -> None:
+        for event in events:
+            if event.type == Event.PREEMPTED:
+                self.preemptions += 1
+            elif event.type == Event.QUEUED and self.queued_at is None:
+                self.queued_at = event.timestamp
+            elif event.type == Event.SCHEDULED and self.scheduled_at is None:
+                self.scheduled_at = event.timestamp
+
+    def queue_time(self, ended_at: float) -> float | None:
+        if self.queued_at is not None and self.scheduled_at is not None:
+            return self.scheduled_at - self.queued_at
+        # It ended before the engine told us anything, either in the queue or in its prefill.
+        for board, _ in self._admissions:
+            if (queue_time := board.queue_time_of(self.state.request_id)) is not None:
+                return queue_time
+        never_admitted = [board.remembers_admissions_since(n) for board, n in self._admissions]
+        return ended_at - self._submitted_at if never_admitted and all(never_admitted) else None
+
+
+class Prompt:
+    """It starts when the engine takes its first sequence or refuses it, and ends with its last."""
+
+    def __init__(self, recorder: Recorder, call: Call) -> None:
+        self.request: Request | None = None
+        self.is_misread = False  # An output was missed, so no count or timing can be trusted.
+        self._recorder = recorder
+        self._call = call
+        self._sequences: list[Sequence] = []
+        self._running = 0
+        self._generation: Generation | None = None
+
+    def join(self, sequence: Sequence, arrival_time: float) -> None:
+        self._start(max(time.time() - arrival_time, 0.0))
+        self._running += 1
+        self._keep(sequence)
+
+    def fold(self) -> None:
+        if self._generation is not None and not self.is_misread:
+            self._generation.fold()
+
+    def leave(self, sequence: Sequence, ended_at: float) -> None:
+        self._running -= 1
+        if not self._running:
+            self.finish(ended_at)
+
+    def went_wrong(self, error: BaseException | str | None) -> None:
+        """From an exception, an error's code, or with None an abort."""
+        request = self._start(0.0)
+        if isinstance(error, str):
+            request.fail(error)
+        elif error is not None and not isinstance(error, GeneratorExit):
+            request.raised(error, timed_out=False)
+        elif request.error_type is None:
+            request.outcome = "abandoned"
+
+    @guarded
+    def give_up(self, error: BaseException | None = None) -> None:
+        """End now, whatever the engine goes on to do."""
+        if self.request is None or self._generation is not None:
+            self.went_wrong(error)
+            self.finish(self._recorder.clock())
+
+    def abandon(self) -> None:
+        """May run inside the garbage collector, so the work is done elsewhere."""
+        self._recorder.defer(self.give_up)
+
+    @guarded
+    def finish(self, ended_at: float) -> None:
+        request, generation = self.request, self._generation
+        if request is None or generation is None or not self._recorder.claim(request):
+            return
+        self._generation = None
+        try:
+            if self._sequences and not self.is_misread:
+                self._settle(request, generation, ended_at)
+        finally:
+            self._sequences = []  # They refer to us, and to the prompt's text.
+            self._recorder.finish(request, ended_at)
+
+    def _start(self, age: float) -> Request:
+        if self.request is None:
+            call = self._call
+            model = model_name(getattr(call.lora, "lora_name", None)) or call.model
+            target = Target("server", _operation(call), PROVIDER, model)
+            request = self.request = self._recorder.start(target, call.parent, age)
+            request.response_model = call.model
+            self._generation = Generation(self._recorder, request)
+            self._recorder.leave_open(request, self.abandon)
+            if request.is_traced:
+                request.details = _details(call) or {}
+        return self.request
+
+    def _keep(self, sequence: Sequence) -> None:
+        if self._generation is not None:
+            self._sequences.append(sequence)
+            self._generation.choices.append(sequence)
+
+    def _settle(self, request: Request, generation: Generation, ended_at: float) -> None:
+        sequences = self._sequences
+        request.input_tokens = sequences[0].state.prompt_len
+        if request.target.operation != "embeddings":
+            generation.settle()
+            if reasons := tuple(filter(None, (each.finish_reason for each in sequences))):
+                request.details[signals.FINISH_REASONS] = reasons
+        if prefilled := [each for each in sequences if each.prefilled_at is not None]:
+            # Later choices find the prompt in the cache, where the first has put it.
+            request.cached_tokens = min(each.state.num_cached_tokens for each in prefilled)
+            first = min(prefilled, key=lambda each: each.first_seen_at or 0.0)
+            if first.scheduled_at is not None and first.prefilled_at is not None:
+                request.queue_time = first.queue_time(ended_at)
+                request.prefill_time = first.prefilled_at - first.scheduled_at
+                request.preemptions = sum(each.preemptions for each in sequences)
+        else:
+            request.queue_time = sequences[0].queue_time(ended_at)
+
+
+def _operation(call: Call) -> str:
+    if type(call.params).__name__ == "PoolingParams":
+        return "embeddings"
+    is_chat = call.is_chat or str(call.request_id).startswith(_CHAT_ID_PREFIXES)
+    return "chat" if is_chat else "text_completion"
+
+
+@guarded
+def _details(call: Call) -> Fields:
+    params = call.params
+    asked = {name: getattr(params, name, None) for name in _PARAMETERS}
+    asked |= {name: getattr(params, name, 0) or None for name in _PARAMETERS_OFF_AT_ZERO}
+    if getattr(params, "top_k", 0) > 0:
+        asked["top_k"] = params.top_k
+    if hasattr(params, "beam_width"):
+        asked["n"] = params.beam_width
+    streamed = getattr(getattr(params, "output_kind", None), "name", None) == "DELTA"
+    details = parameters_of(asked, None, streamed) or {}
+    if request_id := label(call.request_id):
+        details[signals.RESPONSE_ID] = request_id
+    return details
