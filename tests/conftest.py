@@ -22,6 +22,7 @@ from support.server import ScriptedServer, events
 from support.telemetry import Telemetry
 
 OUR_VARIABLES = ("OTEL_", "LLM_OTEL_", "OPENAI_")
+TALKATIVE = ("vllm", "torch", "transformers", "huggingface_hub")  # with or without us
 
 
 def pytest_configure(config):
@@ -54,6 +55,7 @@ def isolated(request, monkeypatch, caplog):
     _instrumentor._recorder.reset()
     if not request.node.get_closest_marker("logs"):
         records = caplog.get_records("call") + caplog.records
+        records = [r for r in records if not r.name.startswith(TALKATIVE)]
         assert [r.getMessage() for r in records if r.levelno >= logging.WARNING] == []
 
 

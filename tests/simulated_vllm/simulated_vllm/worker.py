@@ -83,6 +83,10 @@ class SimulatedWorker(WorkerBase):
     initialize_from_config = reset_encoder_cache = execute_dummy_batch = probe_forward = _nothing
     get_kv_connector_handshake_metadata = update_max_model_len = _nothing
 
+    def break_down(self):
+        """For `collective_rpc`. The next step raises."""
+        self.requests = None
+
     def execute_model(self, step):
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self.requests.pop(request_id, None)
