@@ -23,7 +23,7 @@ bench: .venv-bench/.ready
 	.venv-bench/bin/python benchmarks/startup.py
 
 bench-vllm: .venv-vllm/.ready
-	.venv-vllm/bin/python benchmarks/vllm_overhead.py $(ARGS)
+	VLLM_LOGGING_LEVEL=CRITICAL .venv-vllm/bin/python benchmarks/vllm_overhead.py $(ARGS)
 
 .venv .venv-bench .venv-vllm:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'

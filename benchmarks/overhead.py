@@ -2,35 +2,20 @@
 
 import argparse
 import gc
-import multiprocessing
 import platform
 import random
 import statistics
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 
 import contestants
 from cases import Case, main_cases, other_cases
+from collector import FORK, start_collector
 from contestants import BARE, FLOOR, OURS, PEERS, SETUPS
 
-FORK = multiprocessing.get_context("fork")
 TWINS = (BARE, FLOOR, OURS, *PEERS)
 PER_CHUNK_AT_LEAST = 10
-
-
-class Collector(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def do_POST(self) -> None:
-        self.rfile.read(int(self.headers["content-length"]))
-        self.send_response(200)
-        self.send_header("content-length", "0")
-        self.end_headers()
-
-    def log_message(self, *args: object) -> None:
-        pass
 
 
 def twin(name: str, setup: str, collector: str, cases: list[Case], pipe: Connection) -> None:
@@ -113,7 +98,7 @@ def report(setup: str, cases: list[Case], results: dict[str, dict[str, float]]) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--setup", choices=SETUPS, action="append", help="default: all")
     parser.add_argument("--other", action="store_true", help="time the other ways in instead")
     parser.add_argument("--only", default="", help="keep the cases whose name has this text")
@@ -124,13 +109,11 @@ def main() -> None:
     ]
     for case in cases:
         case.run_batch(3)
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Collector)
-    FORK.Process(target=server.serve_forever, daemon=True).start()
+    collector = start_collector()
 
     packages = ("openai", "opentelemetry-sdk", *PEERS.values())
     print(f"Python {platform.python_version()},", ", ".join(f"{p} {version(p)}" for p in packages))
     for setup in options.setup or SETUPS:
-        collector = f"http://127.0.0.1:{server.server_port}"
         report(setup, cases, measure(setup, collector, cases, options.rounds))
 
 

@@ -204,7 +204,7 @@ HOOKS = [
     f"{PACKAGE}.call.read_tgi_headers",
     f"{PACKAGE}.call.read_body",
     f"{PACKAGE}.call.is_timeout",
-    f"{PACKAGE}.parameters._output_type",
+    "llm_otel._integrations.parameters._output_type",
     f"{PACKAGE}.streaming.is_timeout",
     f"{PACKAGE}.streaming.EventReader",
     f"{PACKAGE}.streaming._Body",

@@ -165,3 +165,23 @@ def test_the_offline_example(run):
     example = (EXAMPLES / "vllm_offline.py").read_text()
     result = run(example, prelude="", **simulated_vllm.environment())
     assert re.search(r"\(vllm\)\n  requests  32 \(32 ok\)", result.stderr)
+
+
+def test_data_parallel_cores_behind_several_api_servers(tmp_path, collector):
+    log = tmp_path / "log"
+    flags = ["--data-parallel-size=2", "--api-server-count=2", "--disable-log-stats"]
+    flags.append("--distributed-executor-backend=uni")  # the only one that the worker can serve
+    flags.append("--shutdown-timeout=30")  # Else vLLM kills the servers before they can export.
+    with vllm_serve(log, collector, *flags) as url:
+
+        def complete(_number):
+            with openai.OpenAI(base_url=f"{url}/v1", api_key="key") as client:
+                client.completions.create(model=simulated_vllm.MODEL, prompt=[1] * 5, max_tokens=20)
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(complete, range(8)))
+    served = [attributes_of(span) for span in spans_of(collector, "server")]
+    assert ["llm_otel.queue_time" in each for each in served] == [True] * 8
+    queries = collector.metrics["llm_otel.kv_cache.prefix.queries"].sum.data_points
+    assert (len(queries), sum(point.as_int for point in queries)) == (2, 40)
+    assert "llm_otel:" not in log.read_text()

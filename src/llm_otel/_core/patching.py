@@ -61,16 +61,21 @@ class Patches:
                 bases = bases if class_name else (module,)
                 owner = next((base for base in bases if name in vars(base)), None)
                 if owner is None:
-                    logger.warning(
-                        "llm_otel: this version of %s has no %s, so some figures will be absent.",
-                        self._module,
-                        path,
-                    )
+                    report_missing(self._module, [f"figures that need {path}"])
                     continue
                 enabled: Any = self._applied
                 patched = wrapt.FunctionWrapper(vars(owner)[name], wrapper, enabled)
                 self._applied.append((owner, name, patched))
                 setattr(owner, name, patched)
+
+
+def report_missing(library: str, absent: list[str]) -> None:
+    if absent:
+        logger.warning(
+            "llm_otel: this version of %s lacks hooks, so these are absent: %s.",
+            library,
+            "; ".join(absent),
+        )
 
 
 def tap(owner: object, method: str, after: Callable[..., object]) -> bool:

@@ -83,6 +83,10 @@ class SimulatedWorker(WorkerBase):
     initialize_from_config = reset_encoder_cache = execute_dummy_batch = probe_forward = _nothing
     get_kv_connector_handshake_metadata = update_max_model_len = _nothing
 
+    def cpu_time(self):
+        """For `collective_rpc`. The worker is in the engine core's process."""
+        return time.process_time()
+
     def break_down(self):
         """For `collective_rpc`. The next step raises."""
         self.requests = None

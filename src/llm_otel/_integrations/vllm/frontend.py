@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from llm_otel._core.guard import logger, report
-from llm_otel._core.patching import tap
+from llm_otel._core.guard import report
+from llm_otel._core.patching import report_missing, tap
 from llm_otel._integrations.values import label
 from llm_otel._integrations.vllm.board import Board
 from llm_otel._integrations.vllm.prompt import Prompt, Sequence
@@ -38,7 +38,7 @@ class Frontend:
                 tap(processor, "add_request", self._added),
             ]
         )
-        absent = {
+        hooked = {
             "all requests": self.is_following,
             "the moment of an abort": tap(processor, "abort_requests", self._aborted),
             "engine deaths": tap(processor, "propagate_error", self._failed),
@@ -46,11 +46,7 @@ class Frontend:
                 processor, "_update_stats_from_finished", self._finished
             ),
         }
-        if missing := [what for what, is_hooked in absent.items() if not is_hooked]:
-            logger.warning(
-                "llm_otel: this version of vLLM lacks hooks, so these are absent: %s.",
-                "; ".join(missing),
-            )
+        report_missing("vLLM", [what for what, is_hooked in hooked.items() if not is_hooked])
 
     def give_up(self, error: BaseException) -> None:
         """The engine has failed, and every request with it."""

@@ -1,0 +1,192 @@
+"""What measuring costs a real vLLM engine. docs/performance.md has the method."""
+
+import argparse
+import asyncio
+import gc
+import os
+import random
+import statistics
+import time
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from opentelemetry import trace
+from vllm import LLM, AsyncEngineArgs, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+import simulated_vllm
+from collector import FORK, start_collector
+
+
+class Twin(NamedTuple):
+    statistics: bool = False  # vLLM's own, which `vllm serve` collects and a default `LLM` does not
+    ours: bool = False
+    own_tracing: bool = False
+    copy: int = 0
+
+
+class Load(NamedTuple):
+    requests: int
+    tokens: int
+    step_ms: float = 0
+
+
+class Cost(NamedTuple):
+    wall: float
+    front_end: float
+    core: float
+
+
+COMPARISONS = {
+    "llm-otel, statistics on": (Twin(statistics=True, ours=True), Twin(statistics=True)),
+    "llm-otel, statistics off": (Twin(ours=True), Twin()),
+    "vLLM's tracing, statistics on": (Twin(True, own_tracing=True), Twin(statistics=True)),
+    "vLLM's tracing, statistics off": (Twin(own_tracing=True), Twin()),
+    "nothing (the noise)": (Twin(statistics=True, copy=1), Twin(statistics=True)),
+}
+LOADS = {
+    "busy": Load(256, 256),
+    "short": Load(256, 32),
+    "alone": Load(1, 4000),
+    "paced": Load(256, 128, step_ms=10),
+}
+
+
+class Offline:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._llm = LLM(**options)
+
+    def generate(self, prompts: list[Any], tokens: int) -> None:
+        self._llm.generate(prompts, SamplingParams(max_tokens=tokens), use_tqdm=False)
+
+    def core_time(self) -> float:
+        return self._llm.collective_rpc("cpu_time")[0]
+
+    def stop(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
+
+class Async:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._run = asyncio.Runner().run
+        self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
+
+    def generate(self, prompts: list[Any], tokens: int) -> None:
+        params = SamplingParams(max_tokens=tokens, output_kind=RequestOutputKind.DELTA)
+        rendered = self._engine.renderer.render_cmpl(prompts)
+
+        async def read(number: int) -> None:
+            async for _ in self._engine.generate(rendered[number], params, str(number)):
+                pass
+
+        async def read_all() -> None:
+            await asyncio.gather(*map(read, range(len(prompts))))
+
+        self._run(read_all())
+
+    def core_time(self) -> float:
+        return self._run(self._engine.collective_rpc("cpu_time"))[0]
+
+    def stop(self) -> None:
+        self._engine.shutdown()
+
+
+ENGINES = {"offline": Offline, "async": Async}
+
+
+def serve(twin: Twin, interface: str, load: Load, collector: str, pipe: Connection) -> None:
+    os.environ |= simulated_vllm.environment(load.step_ms, token_ms=0)
+    os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = "http/protobuf"
+    os.environ["OTEL_BSP_SCHEDULE_DELAY"] = os.environ["OTEL_METRIC_EXPORT_INTERVAL"] = "3600000"
+    if twin.ours:
+        import llm_otel
+
+        llm_otel.instrument(endpoint=collector)
+    engine = ENGINES[interface](
+        {
+            "model": simulated_vllm.MODEL,
+            "max_model_len": 4096,
+            "max_num_seqs": 256,
+            "enforce_eager": True,
+            "disable_log_stats": not twin.statistics,
+            "otlp_traces_endpoint": f"{collector}/v1/traces" if twin.own_tracing else None,
+        }
+    )
+    gc.collect()
+    gc.freeze()  # as `vllm serve` does
+    words, generated = random.Random(0), 0
+    while pipe.recv():
+        prompts = [
+            {"prompt_token_ids": words.choices(range(1000, 40000), k=64)}
+            for _ in range(load.requests)
+        ]
+        core = engine.core_time()
+        wall, front_end = time.perf_counter(), time.process_time()
+        engine.generate(prompts, load.tokens)
+        wall = time.perf_counter() - wall
+        if twin.ours:
+            llm_otel.flush()
+        elif twin.own_tracing:
+            trace.get_tracer_provider().force_flush()
+        pipe.send(Cost(wall, time.process_time() - front_end, engine.core_time() - core))
+        generated += load.requests * load.tokens
+    engine.stop()
+    if twin.ours and llm_otel.summary()["models"][0]["output_tokens"] != generated:
+        raise SystemExit("llm-otel did not count every token")
+
+
+def measure(interface: str, load: Load, collector: str, rounds: int) -> list[dict[Twin, Cost]]:
+    pipes, processes = {}, []
+
+    def batch(twin: Twin) -> Cost:
+        pipes[twin].send(True)
+        return pipes[twin].recv()
+
+    for twin in dict.fromkeys(twin for pair in COMPARISONS.values() for twin in pair):
+        pipes[twin], theirs = FORK.Pipe()
+        arguments = (twin, interface, load, collector, theirs)
+        processes.append(FORK.Process(target=serve, args=arguments))
+        processes[-1].start()
+        theirs.close()
+        batch(twin)  # the warm-up
+    shuffler = random.Random(0)
+    costs = [{t: batch(t) for t in shuffler.sample(list(pipes), len(pipes))} for _ in range(rounds)]
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(False)
+        process.join()
+        if process.exitcode:
+            raise SystemExit("A twin failed, so these figures do not count.")
+    return costs
+
+
+def report(interface: str, load: Load, costs: list[dict[Twin, Cost]]) -> None:
+    tokens = load.requests * load.tokens
+    speed = tokens / statistics.median(each[Twin()].wall for each in costs)
+    print(
+        f"\n{interface.capitalize()}, {load.requests} x {load.tokens} tokens, "
+        f"{load.step_ms:g} ms a step ({speed:,.0f} tokens/s with nothing on):\n"
+    )
+    print("| Added | front end, µs a token | core, µs a step | tokens/s kept |\n|---|--:|--:|--:|")
+    for name, (twin, base) in COMPARISONS.items():
+        pairs = [(each[twin], each[base]) for each in costs]
+        front_end = statistics.median(a.front_end - b.front_end for a, b in pairs) / tokens
+        core = statistics.median(a.core - b.core for a, b in pairs) / load.tokens
+        kept = statistics.median(b.wall / a.wall for a, b in pairs)
+        print(f"| {name} | {front_end * 1e6:.2f} | {core * 1e6:.0f} | {kept:.1%} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--interface", choices=ENGINES, action="append", help="default: both")
+    parser.add_argument("--load", choices=LOADS, action="append", help="default: all")
+    options = parser.parse_args()
+    collector = start_collector()
+    for load in map(LOADS.get, options.load or LOADS):
+        for interface in options.interface or ENGINES:
+            report(interface, load, measure(interface, load, collector, options.rounds))
+
+
+if __name__ == "__main__":
+    main()
