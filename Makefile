@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench bench-vllm
+.PHONY: demo demo-local test test-all lint bench bench-vllm bench-transformers
 
 demo: .venv/.has-demo
 	@$(BIN)/python examples/demo.py
+
+demo-local: .venv-local/.ready
+	@.venv-local/bin/python examples/transformers_streaming.py
 
 test: .venv/.has-test
 	$(BIN)/python -m pytest
 
 test-all: test .venv-vllm/.ready
 	.venv-vllm/bin/python -m pytest tests/with_vllm
+	.venv-vllm/bin/python -m pytest tests/with_transformers
+	PYTHONPATH=.venv-vllm/transformers-4 .venv-vllm/bin/python -m pytest tests/with_transformers
 
 lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/ruff check .
@@ -25,7 +30,10 @@ bench: .venv-bench/.ready
 bench-vllm: .venv-vllm/.ready
 	VLLM_LOGGING_LEVEL=CRITICAL .venv-vllm/bin/python benchmarks/vllm_overhead.py $(ARGS)
 
-.venv .venv-bench .venv-vllm:
+bench-transformers: .venv-local/.ready
+	.venv-local/bin/python benchmarks/transformers_overhead.py $(ARGS)
+
+.venv .venv-bench .venv-local .venv-vllm:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $@
 
@@ -37,6 +45,12 @@ bench-vllm: .venv-vllm/.ready
 	.venv-bench/bin/python -m pip install --quiet --editable . --requirement benchmarks/requirements.txt
 	@touch $@
 
+.venv-local/.ready: pyproject.toml | .venv-local
+	.venv-local/bin/python -m pip install --quiet --editable '.[demo-local]'
+	@touch $@
+
 .venv-vllm/.ready: pyproject.toml tests/simulated_vllm/install.sh | .venv-vllm
 	tests/simulated_vllm/install.sh .venv-vllm
+	.venv-vllm/bin/uv pip install --quiet --python .venv-vllm --target .venv-vllm/transformers-4 \
+		--compile-bytecode --no-deps 'transformers==4.57.*' 'huggingface-hub<1' 'tokenizers==0.22.*'
 	@touch $@

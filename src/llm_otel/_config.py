@@ -16,7 +16,7 @@ T = TypeVar("T")
 Protocol = Literal["http/protobuf", "grpc"]
 StreamUsage = bool | Literal["auto"]
 
-_INTEGRATIONS = {"openai", "vllm"}
+_INTEGRATIONS = {"openai", "vllm", "transformers"}
 
 
 class Host(NamedTuple):
@@ -38,6 +38,8 @@ class Settings:
     stream_usage: StreamUsage = "auto"
     propagate_to: tuple[Host, ...] = ()
     vllm: bool = True
+    transformers: bool = True
+    gpu: bool = True
 
     @property
     def destination(self) -> tuple[object, ...]:
@@ -186,5 +188,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "stream_usage": _stream_usage,
     "propagate_to": _hosts,
     "vllm": _flag,
+    "transformers": _flag,
+    "gpu": _flag,
 }
 OPTIONS = frozenset(_PARSERS)

@@ -14,6 +14,7 @@ from llm_otel._core.guard import guarded
 from llm_otel._insight.summary import Summary
 from llm_otel._insight.table import render_table
 from llm_otel._integrations.openai import OpenAIIntegration
+from llm_otel._integrations.transformers import TransformersIntegration
 from llm_otel._integrations.vllm import VllmIntegration
 from llm_otel._telemetry.providers import Providers
 from llm_otel._telemetry.recorder import Recorder
@@ -26,7 +27,11 @@ _HOW_TO_EXPORT = (
 
 _lock = threading.RLock()
 _recorder = Recorder()
-_integrations = (OpenAIIntegration(_recorder), VllmIntegration(_recorder))
+_integrations = (
+    OpenAIIntegration(_recorder),
+    VllmIntegration(_recorder),
+    TransformersIntegration(_recorder),
+)
 _arguments: dict[str, object] | None = None  # None unless instrumented
 _settings = Settings()
 _providers: Providers | None = None  # None before instrument() and after shutdown()
@@ -47,6 +52,8 @@ def instrument(
     stream_usage: StreamUsage | None = None,
     propagate_to: Sequence[str] | None = None,
     vllm: bool | None = None,
+    transformers: bool | None = None,
+    gpu: bool | None = None,
 ) -> None:
     """Measure every LLM call in this process.
 
@@ -67,6 +74,8 @@ def instrument(
             server, `False` for none, and by default (`"auto"`) for api.openai.com alone.
         propagate_to: The hosts whose openai calls get a `traceparent` header. None by default.
         vllm: Measure vLLM engines. On by default.
+        transformers: Measure generation with transformers. On by default.
+        gpu: Read NVIDIA GPUs. On by default, where there is a driver.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     global _arguments, _settings
@@ -116,6 +125,7 @@ def _connect(settings: Settings) -> None:
         _recorder.publish()
         _providers = Providers(settings, replaced=_providers, on_adopt=_run_first_at_exit)
     _recorder.connect(_providers, settings.max_series)
+    _recorder.gpus.switch(on=settings.gpu)
     _run_first_at_exit()
 
 
@@ -130,6 +140,7 @@ def _shut_down(timeout: float, *, flush_borrowed: bool) -> None:
             _recorder.close()
             providers.shut_down(timeout, flush_borrowed=flush_borrowed)
             _recorder.connect(None, _settings.max_series)
+            _recorder.gpus.switch(on=False)
 
 
 def _run_first_at_exit() -> None:
@@ -155,9 +166,8 @@ def _after_fork_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # With this lock held, our worker is not inside the SDK, holding locks that the child needs.
     os.register_at_fork(
-        before=lambda: _recorder.lock.acquire(),
-        after_in_parent=lambda: _recorder.lock.release(),
+        before=_recorder.before_fork,
+        after_in_parent=_recorder.after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )

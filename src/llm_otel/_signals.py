@@ -20,6 +20,14 @@ ERROR_TYPE = "error.type"
 TOKEN_TYPE = "gen_ai.token.type"
 OVERFLOW = "otel.metric.overflow"
 ENGINE_ID = "llm_otel.engine.id"
+HW_ID = "hw.id"
+HW_NAME = "hw.name"
+HW_MODEL = "hw.model"
+HW_VENDOR = "hw.vendor"
+HW_PARENT = "hw.parent"
+HW_TYPE = "hw.type"
+GPU_CLOCK_DOMAIN = "llm_otel.gpu.clock.domain"
+GPU_THROTTLE_REASON = "llm_otel.gpu.throttle.reason"
 
 # Span attributes: what was asked for.
 STREAM = "gen_ai.request.stream"
@@ -63,6 +71,7 @@ PREFILL_TIME = "llm_otel.prefill_time"
 DECODE_TIME = "llm_otel.decode_time"
 RETRIES = "llm_otel.retries"
 PREEMPTIONS = "llm_otel.preemptions"
+BATCH_SIZE = "llm_otel.batch_size"
 
 
 def _thirds_of_an_octave(last: int) -> tuple[float, ...]:
@@ -240,4 +249,34 @@ KV_PREFIX_HITS = Metric(
     "Prompt tokens found in the prefix cache.",
 )
 
+GPU_UTILIZATION = Metric(
+    "hw.gpu.utilization", "gauge", "1", "Share of the last minute in which a kernel ran."
+)
+GPU_MEMORY_UTILIZATION = Metric(
+    "hw.gpu.memory.utilization", "gauge", "1", "Share of memory occupied."
+)
+GPU_MEMORY_USAGE = Metric("hw.gpu.memory.usage", "up-down counter", "By", "GPU memory used.")
+GPU_MEMORY_LIMIT = Metric("hw.gpu.memory.limit", "up-down counter", "By", "Size of the GPU memory.")
+GPU_POWER = Metric("hw.power", "gauge", "W", "Power drawn.")
+GPU_TEMPERATURE = Metric("hw.temperature", "gauge", "Cel", "Temperature of the die.")
+GPU_ENERGY = Metric("hw.energy", "counter", "J", "Energy used since the driver was loaded.")
+GPU_ERRORS = Metric("hw.errors", "counter", "{error}", "ECC errors since the driver was loaded.")
+GPU_MEMORY_ACTIVITY = Metric(
+    "llm_otel.gpu.memory.activity",
+    "gauge",
+    "1",
+    "Share of the last minute in which memory was read or written.",
+)
+GPU_CLOCK = Metric("llm_otel.gpu.clock", "gauge", "Hz", "Clock speed.")
+GPU_THROTTLED = Metric(
+    "llm_otel.gpu.throttled",
+    "gauge",
+    "1",
+    "Share of the last minute in which the clocks were held down.",
+)
+GPU_PROCESS_MEMORY = Metric(
+    "llm_otel.gpu.process.memory.usage", "gauge", "By", "GPU memory that this process uses."
+)
+
 METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))
+GPU_METRICS = tuple(each for each in METRICS if each.name.startswith(("hw.", "llm_otel.gpu.")))

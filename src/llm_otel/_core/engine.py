@@ -36,5 +36,5 @@ class Engine(Protocol):
 
     def totals(self) -> Totals: ...
 
-    def steps_by_batch_size(self) -> list[int]:
-        """How many steps have had 0, 1, 2... requests in them."""
+    def steps_by_batch_size(self) -> dict[int, int]:
+        """How many steps there have been with each number of requests."""

@@ -31,6 +31,14 @@ class Choice:
                 self.first_seen_at, self.first_at = seen_at, at
         self.stamps.append(at)
 
+    def first(self, tokens: int | None) -> "Choice":
+        """A copy with only that many tokens, or with None all. Not for one that has folded."""
+        copy = Choice()
+        if tokens != 0 and self.first_seen_at is not None:
+            copy.add(min(tokens or self.tokens, self.tokens), self.first_at, self.first_seen_at)
+            copy.stamps += self.stamps[1 : tokens and max(tokens - self.tokens, 0) + 1]
+        return copy
+
     def pause(self) -> None:
         """The sequence now waits for more input, which is no gap of the model's."""
         self._gaps = self.fold()
@@ -52,15 +60,15 @@ class Generation:
         self.choices: list[Choice] = []
         self._recorder = recorder
         self._request = request
-        self._gap_time = 0.0
-        self._gap_count = 0
+        self.gap_time = 0.0
+        self.gap_count = 0
 
     def fold(self) -> None:
         """Hand on the gaps so far, so that a long request shows in the metrics while it runs."""
         for choice in self.choices:
             if gaps := choice.fold():
-                self._gap_time += sum(gaps)
-                self._gap_count += len(gaps)
+                self.gap_time += sum(gaps)
+                self.gap_count += len(gaps)
                 self._recorder.add_gaps(self._request, gaps)
 
     def settle(self) -> None:
@@ -77,5 +85,5 @@ class Generation:
             first_seen_at, _ = min(spells)
             request.ttft = first_seen_at - request.started_at
             request.decode_time = max(start - first_seen_at + length for start, length in spells)
-        if self._gap_time > 0:
-            request.tpot = self._gap_time / self._gap_count
+        if self.gap_time > 0:
+            request.tpot = self.gap_time / self.gap_count

@@ -19,7 +19,10 @@ Wrapper = Callable[[Any, Any, Args, Kwargs], Any]
 
 
 class Patches:
-    """Wrappers for one module, keyed by `Class.method` or `function`."""
+    """Wrappers for one module, keyed by `Class.method` or `function`.
+
+    `Class.new|old` is a method that has been renamed, and `Class.method?` one that may not exist.
+    """
 
     def __init__(self, module: str, wrappers: Mapping[str, Wrapper]) -> None:
         self._module = module
@@ -27,6 +30,7 @@ class Patches:
         self._lock = threading.RLock()
         self._wanted = False
         self._awaiting_import = False
+        self.is_whole = True  # No hook was found to be missing.
         self._applied: list[tuple[object, str, Any]] = []
 
     def apply(self) -> None:
@@ -55,14 +59,18 @@ class Patches:
             self._awaiting_import = False
             if self._applied or not self._wanted:
                 return
+            self.is_whole = True
             for path, wrapper in self._wrappers.items():
-                class_name, _, name = path.rpartition(".")
+                class_name, _, names = path.removesuffix("?").rpartition(".")
                 bases = getattr(getattr(module, class_name, None), "__mro__", ())
                 bases = bases if class_name else (module,)
-                owner = next((base for base in bases if name in vars(base)), None)
-                if owner is None:
-                    report_missing(self._module, [f"figures that need {path}"])
+                found = [(b, name) for name in names.split("|") for b in bases if name in vars(b)]
+                if not found:
+                    if not path.endswith("?"):
+                        self.is_whole = False
+                        report_missing(self._module, [f"figures that need {path}"])
                     continue
+                owner, name = found[0]
                 enabled: Any = self._applied
                 patched = wrapt.FunctionWrapper(vars(owner)[name], wrapper, enabled)
                 self._applied.append((owner, name, patched))

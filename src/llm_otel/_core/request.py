@@ -1,6 +1,7 @@
 """The record of one request: integrations fill it, and telemetry reads it."""
 
 import functools
+import os
 import re
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +32,7 @@ class Request:
     # Set for a sampled span, and kept after the span has been let go.
     exemplar: SpanContext | None = None
 
+    rows = 1  # How many requests it stands for in the metrics.
     outcome: Outcome = "ok"
     error_type: str | None = None
     duration: float = 0.0
@@ -64,6 +66,13 @@ class Request:
     def ended_at_ns(self) -> int:
         return self.started_at_ns + int(self.duration * 1e9)
 
+    def row(self) -> "Request":
+        """One of the requests that this call is a batch of. It shares the span and the ending."""
+        row = Request(self.target, self.started_at, self.started_at_ns)
+        row.exemplar, row.response_model = self.exemplar, self.response_model
+        row.outcome, row.error_type = self.outcome, self.error_type
+        return row
+
     def fail(self, error_type: str, outcome: Outcome = "error") -> None:
         """The first failure is the cause, so a later one does not replace it."""
         if self.error_type is None:
@@ -83,6 +92,12 @@ class Request:
 def model_name(value: object) -> str | None:
     """A model's name as we export it: bounded, valid UTF-8, and without the user's folders."""
     return _clean_name(value[: _LONGEST_NAME * 4]) if isinstance(value, str) else None
+
+
+@functools.lru_cache(maxsize=64)
+def local_model_name(value: str | None) -> str | None:
+    """For a model in this process, where even `models/llama` can be told to be a folder."""
+    return model_name(os.path.abspath(value) if value and os.path.isdir(value) else value)
 
 
 @functools.lru_cache(maxsize=1024)

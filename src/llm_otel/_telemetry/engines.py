@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from itertools import chain, count, islice, repeat, zip_longest
+from itertools import chain, count, islice, repeat
 from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from llm_otel import _signals as signals
-from llm_otel._core.engine import Engine, Totals
+from llm_otel._core.engine import Engine, Gauges, Totals
 from llm_otel._core.guard import guarded
 from llm_otel._telemetry.bulk import NO_SPAN
 from llm_otel._telemetry.metrics import Metrics
@@ -41,7 +41,11 @@ class _Watched:
         }
         self.attributes: dict[str, Any] = {k: v for k, v in attributes.items() if v is not None}
         self._published = Totals()
-        self._published_steps: list[int] = []
+        self._published_steps: dict[int, int] = {}
+
+    @guarded
+    def gauges(self) -> Gauges | None:
+        return None if self.engine.has_stopped() else self.engine.gauges()
 
     @guarded
     def publish(self, metrics: Metrics | None) -> None:
@@ -55,8 +59,7 @@ class _Watched:
             if (total := getattr(totals, field)) is not None:
                 metrics.add(metric, total - (getattr(before, field) or 0), self.attributes)
         sizes = chain.from_iterable(
-            repeat(float(size), now - then)
-            for size, (now, then) in enumerate(zip_longest(steps, steps_before, fillvalue=0))
+            repeat(float(size), steps[size] - steps_before.get(size, 0)) for size in sorted(steps)
         )
         while samples := list(islice(sizes, _MOST_SAMPLES_AT_ONCE)):
             metrics.record(signals.ENGINE_BATCH_SIZE, samples, self.attributes)
@@ -80,17 +83,10 @@ class Engines:
             watched.publish(metrics)
 
     def observe_with(self, meter: Meter, is_current: Callable[[], bool]) -> None:
-        @guarded
-        def read(field: str) -> list[Observation]:
-            return [
-                Observation(value, watched.attributes, NO_SPAN)
-                for watched in self._watched.copy()
-                if not watched.engine.has_stopped()
-                and (value := getattr(watched.engine.gauges(), field)) is not None
-            ]
-
         def observe(field: str, _options: CallbackOptions) -> Iterable[Observation]:
-            return (is_current() and read(field)) or ()
+            for watched in self._watched.copy() if is_current() else ():
+                if (value := getattr(watched.gauges(), field, None)) is not None:
+                    yield Observation(value, watched.attributes, NO_SPAN)
 
         for field, metric in _GAUGES.items():
             callback = functools.partial(observe, field)

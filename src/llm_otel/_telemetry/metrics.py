@@ -52,7 +52,7 @@ class Metrics:
         self._counters = {
             metric: meter.create_counter(metric.name, metric.unit, metric.description)
             for metric in signals.METRICS
-            if metric.kind == "counter"
+            if metric.kind == "counter" and metric not in signals.GPU_METRICS
         }
 
         # The SDK runs callbacks before it reads any instrument, so no export lags behind.

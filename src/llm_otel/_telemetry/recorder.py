@@ -17,6 +17,7 @@ from llm_otel._core.request import Request, Target
 from llm_otel._insight.summary import Summary, Tally
 from llm_otel._telemetry.batch import Batch, Gaps, Series, overflow
 from llm_otel._telemetry.engines import Engines
+from llm_otel._telemetry.gpus import Gpus
 from llm_otel._telemetry.metrics import Metrics
 from llm_otel._telemetry.providers import Providers
 from llm_otel._telemetry.spans import end_span, start_span
@@ -47,6 +48,7 @@ class Recorder:
         self._meter_provider: MeterProvider | None = None
         self._metrics: Metrics | None = None
         self._max_series = 0
+        self.gpus = Gpus()
         self._engines = (
             Engines()
         )  # They outlive a shutdown, to be read after the next instrument().
@@ -67,11 +69,21 @@ class Recorder:
         self._targets: set[Target] = set()
         self._tally = Tally()
 
+    def before_fork(self) -> None:
+        # With this lock held, our worker is not inside the SDK, holding locks that the child needs.
+        self.lock.acquire()
+        self.gpus.before_fork()
+
+    def after_fork_in_parent(self) -> None:
+        self.gpus.after_fork_in_parent()
+        self.lock.release()
+
     @guarded
     def reset_in_forked_child(self) -> None:
         """The parent reports its own requests."""
         self.reset()
         self._engines.clear()
+        self.gpus.after_fork_in_child()
         if self._metrics is not None:
             self._metrics.forget_totals()
 
@@ -93,6 +105,7 @@ class Recorder:
             self._adopt_globals(providers)
         if not self._worker.started:
             self._worker.start()
+            self.gpus.resume()
         request = Request(target, self.clock() - age, time.time_ns() - int(age * 1e9))
         if self._tracer is not None:
             try:
@@ -111,13 +124,16 @@ class Recorder:
         """True for the one caller that is to finish this request."""
         return self._open.pop(request, False) is not False
 
-    def finish(self, request: Request, ended_at: float) -> None:
+    def finish(self, request: Request, ended_at: float, rows: list[Request] | None = None) -> None:
+        """With `rows`, the request is only a span, and they take its place in the metrics."""
         request.duration = ended_at - request.started_at
         try:
             end_span(request)
         finally:
-            self._ended.append(request)
-            self._add_to_backlog(_REQUEST_WEIGHT)
+            for row in rows or (request,):
+                row.duration = request.duration
+                self._ended.append(row)
+                self._add_to_backlog(_REQUEST_WEIGHT)
 
     def add_gaps(self, request: Request, gaps: list[float]) -> None:
         longest = max(gaps)
@@ -211,7 +227,7 @@ class Recorder:
             for request in self._open.copy():
                 target = self._admit(request.target)
                 self._targets.add(target)
-                active[target] += 1
+                active[target] += request.rows
             return {target: active[target] for target in self._targets}
 
     @guarded
@@ -232,7 +248,8 @@ class Recorder:
             if meters is not None:
                 meter = meters.get_meter(signals.SCOPE, __version__)
                 self._metrics = Metrics(meter, functools.partial(self._collect, meters))
-                self._engines.observe_with(meter, lambda: meters is self._meter_provider)
+                for readings in (self._engines, self.gpus):
+                    readings.observe_with(meter, lambda: meters is self._meter_provider)
 
 
 @guarded

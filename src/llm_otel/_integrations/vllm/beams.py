@@ -5,12 +5,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from llm_otel import _signals as signals
+from llm_otel._core.context import holding
 from llm_otel._core.generation import Choice, Generation
 from llm_otel._core.guard import guarded
 from llm_otel._core.patching import Args, Kwargs, arguments_of
 from llm_otel._core.request import Request
 from llm_otel._integrations.vllm.prompt import Call, Prompt, Sequence
-from llm_otel._integrations.vllm.submission import holding, searching
+from llm_otel._integrations.vllm.submission import searching
 from llm_otel._telemetry.recorder import Recorder
 
 

@@ -3,23 +3,18 @@
 import ctypes
 import hashlib
 import math
-import time
 from typing import Any
 
 from llm_otel._core.engine import Gauges, Totals
+from llm_otel._core.peaks import Peaks
 
 UNMEASURED = math.nan
-_PEAK_SECONDS = 60
 _ADMISSIONS_KEPT = 8192
 _GAUGES = ("running", "waiting", "utilization", "fragmentation", "capacity")  # the last in bytes
 
 
 class _Figures(ctypes.Structure):
     _fields_ = [(name, ctypes.c_double) for name in (*_GAUGES, *Totals._fields)]
-
-
-class _Second(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_double) for name in ("number", "waiting", "utilization")]
 
 
 class Board:
@@ -31,9 +26,7 @@ class Board:
         self.figures: Any = RawValue(_Figures, *[UNMEASURED] * len(_Figures._fields_))
         self.stopped: Any = RawValue(ctypes.c_bool)
         self.steps_by_batch_size: Any = RawArray(ctypes.c_int64, largest_batch + 1)
-        self._seconds: Any = RawArray(_Second, _PEAK_SECONDS)
-        self._second: Any = None
-        self._next_second_at = 0.0
+        self._peaks = Peaks(RawArray)
         # A ring of the latest requests to be scheduled: their ids' hashes, and their queue times.
         self.admissions: Any = RawValue(ctypes.c_int64, -1)  # -1 until they are being noted
         self._admitted: Any = RawArray(ctypes.c_uint64, _ADMISSIONS_KEPT)
@@ -42,15 +35,7 @@ class Board:
     def show_load(self, running: int, waiting: int, utilization: float) -> None:
         figures = self.figures
         figures.running, figures.waiting, figures.utilization = running, waiting, utilization
-        if (now := time.monotonic()) >= self._next_second_at:
-            number = int(now)
-            self._seconds[number % _PEAK_SECONDS] = (number, 0, 0)
-            self._second, self._next_second_at = self._seconds[number % _PEAK_SECONDS], number + 1
-        second = self._second
-        if waiting > second.waiting:
-            second.waiting = waiting
-        if utilization > second.utilization:
-            second.utilization = utilization
+        self._peaks.note(waiting, utilization)
 
     def begin_counts(self) -> None:
         figures = self.figures
@@ -80,18 +65,14 @@ class Board:
 
     def gauges(self) -> Gauges:
         figures = self.figures
-        oldest = time.monotonic() - _PEAK_SECONDS
-        minute = [figures, *(second for second in self._seconds if second.number > oldest)]
-        return Gauges(
+        now = Gauges(
             running=_whole(figures.running),
             waiting=_whole(figures.waiting),
-            # A NaN that comes first wins, so a peak is unmeasured whenever its figure is.
-            peak_waiting=_whole(max(each.waiting for each in minute)),
             utilization=_known(figures.utilization),
-            peak_utilization=_known(max(each.utilization for each in minute)),
             fragmentation=_known(figures.fragmentation),
             memory_usage=_whole(figures.utilization * figures.capacity),
         )
+        return self._peaks.added_to(now)
 
     def totals(self) -> Totals:
         return Totals(*(_whole(getattr(self.figures, name)) for name in Totals._fields))

@@ -10,7 +10,7 @@ import wrapt
 from llm_otel._core.engine import Gauges, Totals
 from llm_otel._core.guard import guarded, logger
 from llm_otel._core.patching import Args, Kwargs, tap, with_argument
-from llm_otel._core.request import model_name
+from llm_otel._core.request import local_model_name
 from llm_otel._integrations.vllm.board import Board
 from llm_otel._integrations.vllm.probe import probe, run_probed
 from llm_otel._telemetry.recorder import Recorder
@@ -24,7 +24,7 @@ class Core:
     provider = PROVIDER
 
     def __init__(self, config: Any) -> None:
-        self.model = model_name(config.model_config.served_model_name)
+        self.model = local_model_name(config.model_config.served_model_name)
         self.instance_id = config.instance_id
         self.board = Board(config.scheduler_config.max_num_seqs)
         self.has_died: Callable[[], bool] = lambda: False
@@ -38,8 +38,8 @@ class Core:
     def totals(self) -> Totals:
         return self.board.totals()
 
-    def steps_by_batch_size(self) -> list[int]:
-        return list(self.board.steps_by_batch_size)
+    def steps_by_batch_size(self) -> dict[int, int]:
+        return dict(enumerate(self.board.steps_by_batch_size))
 
 
 class Cores:

@@ -1,23 +1,21 @@
 """Where requests enter an engine. Every way of calling vLLM comes down to an `add_request`."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from llm_otel._core.context import holding
 from llm_otel._core.guard import guarded
 from llm_otel._core.patching import Args, Kwargs, arguments_of, with_argument
-from llm_otel._core.request import model_name
+from llm_otel._core.request import local_model_name
 from llm_otel._integrations.vllm.cores import Cores
 from llm_otel._integrations.vllm.frontend import Frontend, submitting
 from llm_otel._integrations.vllm.prompt import Call, Prompt
 from llm_otel._telemetry.recorder import Recorder, is_suppressed
-
-T = TypeVar("T")
 
 # Set during a beam search. Given what is submitted, it returns the request that this is a step of.
 Searcher = Callable[[Recorder, Call, Any], Prompt | None]
@@ -60,7 +58,7 @@ class Submissions:
             return None
         given = arguments_of(wrapped, args, kwargs)
         call = Call(
-            model=model_name(engine.model_config.served_model_name),
+            model=local_model_name(engine.model_config.served_model_name),
             lora=given.get("lora_request"),
             request_id=given.get("request_id"),
             params=given.get("params"),
@@ -84,17 +82,6 @@ class Submissions:
 def add_chat_requests(wrapped: Any, _llm: Any, args: Args, kwargs: Kwargs) -> Any:
     with holding(_chatting, True):
         return wrapped(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        # A coroutine that is collected unfinished is closed in some other context.
-        with contextlib.suppress(ValueError):
-            variable.reset(token)
 
 
 class _submitting:

@@ -1,0 +1,19 @@
+"""Passes what one hook knows to those that run inside it."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        # A coroutine that is collected unfinished is closed in some other context.
+        with contextlib.suppress(ValueError):
+            variable.reset(token)

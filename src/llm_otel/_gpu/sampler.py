@@ -1,0 +1,127 @@
+"""Samples the visible devices. Each has a thread, so one that hangs stops no other."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+import pynvml
+
+from llm_otel import _signals as signals
+from llm_otel._core.guard import guarded
+from llm_otel._gpu import devices, fields
+from llm_otel._gpu.devices import Device
+from llm_otel._gpu.sample import Sample
+
+INTERVAL = 1.0
+_WINDOW = 60.0
+_STALE_AFTER = 5.0
+_LONGEST_WAIT_TO_FORK = 0.25
+# NVML's figure covers a second at most, which says little about the time between two exports.
+_AVERAGED = (signals.GPU_UTILIZATION, signals.GPU_MEMORY_ACTIVITY, signals.GPU_THROTTLED)
+
+
+class _Loop:
+    """Does `work` at once and then at every interval, on a thread that never holds up an exit."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.busy = threading.Lock()
+        self.busy_since = 0.0
+        self._work = guarded(work)
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        with contextlib.suppress(RuntimeError):  # No thread can be started at exit.
+            threading.Thread(target=self._run, name="llm-otel-gpu", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            with self.busy:
+                self.busy_since = time.monotonic()
+                self._work()
+            self._stopped.wait(INTERVAL)
+
+
+class _Watched:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.loop = _Loop(self._sample)
+        self._samples: deque[tuple[float, Sample]] = deque(maxlen=round(_WINDOW / INTERVAL))
+
+    def _sample(self) -> None:
+        asked_at = time.monotonic()
+        self._samples.append((asked_at, fields.sample(self.device.handle)))
+
+    def reading(self) -> Sample:
+        now, samples = time.monotonic(), list(self._samples)
+        if not samples or now - samples[-1][0] > _STALE_AFTER:
+            return {}
+        reading = samples[-1][1].copy()
+        minute = [sample for at, sample in samples if now - at <= _WINDOW]
+        for field in reading:
+            if field.metric in _AVERAGED:
+                values = [sample[field] for sample in minute if field in sample]
+                reading[field] = sum(values) / len(values)
+        return reading
+
+
+class Sampler:
+    """Even starting NVML can hang, so no call to it is ever made on the caller's thread."""
+
+    def __init__(self) -> None:
+        self._families: list[devices.Family] | None = None
+        self._watched: dict[str, _Watched] = {}
+        self._held: list[_Loop] = []
+        self._is_stopped = False
+        self._loop = _Loop(self._choose)
+        self._loop.start()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for loop in self._loops():
+            loop.stop()
+
+    def readings(self) -> list[tuple[Device, Sample]]:
+        return [(each.device, each.reading()) for each in list(self._watched.values())]
+
+    def hold(self) -> None:
+        """A child that is forked in the middle of a call would inherit NVML's locks, held."""
+        deadline = time.monotonic() + _LONGEST_WAIT_TO_FORK
+        for loop in self._loops():
+            # A call that has already taken that long is not waited for again.
+            until = min(deadline, loop.busy_since + _LONGEST_WAIT_TO_FORK)
+            if loop.busy.acquire(timeout=max(until - time.monotonic(), 0.001)):
+                self._held.append(loop)
+
+    def release(self) -> None:
+        while self._held:
+            self._held.pop().busy.release()
+
+    def leave_to_parent(self) -> None:
+        pynvml.libLoadLock = threading.Lock()
+
+    def _loops(self) -> list[_Loop]:
+        return [self._loop, *(each.loop for each in list(self._watched.values()))]
+
+    def _choose(self) -> None:
+        """Again and again, because programs often set `CUDA_VISIBLE_DEVICES` as they start."""
+        if self._families is None:
+            try:
+                pynvml.nvmlInit()
+                self._families = devices.discover()
+            except pynvml.NVMLError:  # The library is there, but no driver is loaded.
+                return self._loop.stop()
+        wanted = {device.uuid: device for device in devices.visible(self._families)}
+        for uuid in self._watched.keys() - wanted.keys():
+            self._watched.pop(uuid).loop.stop()
+        for uuid, device in wanted.items():
+            if uuid not in self._watched:
+                self._watched[uuid] = _Watched(device)
+                self._watched[uuid].loop.start()
+        if self._is_stopped:
+            self.stop()  # Those that were started meanwhile.
+        return None

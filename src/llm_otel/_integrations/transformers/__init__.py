@@ -1,0 +1,74 @@
+"""transformers: `generate`, with all that is built on it, and continuous batching."""
+
+from llm_otel._config import Settings
+from llm_otel._core.patching import Patches
+from llm_otel._integrations.transformers.batching import Batching
+from llm_otel._integrations.transformers.generate import Generate
+from llm_otel._telemetry.recorder import Recorder
+
+_BATCHING = "transformers.generation.continuous_batching"
+
+
+class TransformersIntegration:
+    def __init__(self, recorder: Recorder) -> None:
+        generate = Generate(recorder)
+        self._batching = batching = Batching(recorder)
+        self._starting = [
+            Patches(
+                "transformers.generation.utils",
+                {
+                    "GenerationMixin.generate": generate.generate,
+                    "GenerationMixin._get_logits_processor": generate.prepared,
+                    "GenerationMixin._get_stopping_criteria": generate.criteria_chosen,
+                    "StoppingCriteriaList.__call__": generate.criteria_checked,
+                    "GenerationMixin._has_unfinished_sequences": generate.stepped,
+                    "DeferredStopCheck.__init__?": generate.deferred,
+                },
+            ),
+            Patches(
+                "transformers.generation.streamers", {"TextStreamer.__init__": generate.streamer}
+            ),
+            Patches(
+                "transformers.pipelines.text_generation",
+                {"TextGenerationPipeline._forward": generate.pipeline},
+            ),
+            Patches(
+                f"{_BATCHING}.continuous_api",
+                {
+                    "ContinuousBatchingManager.add_request": batching.add_request,
+                    "RequestState.__init__": batching.state_made,
+                },
+            ),
+        ]
+        self._following = [
+            Patches(
+                f"{_BATCHING}.continuous_api",
+                {
+                    "ContinuousBatchingManager.cancel_request": batching.cancel_request,
+                    "ContinuousBatchingManager._handle_critical_error": batching.loop_failed,
+                    "ContinuousBatchProcessor._handle_request_error": batching.request_failed,
+                    "ContinuousBatchProcessor.prepare_next_batch": batching.prepare,
+                    "RequestState.update_and_check_completion|update_with_token": batching.token,
+                },
+            ),
+            Patches(
+                f"{_BATCHING}.scheduler",
+                {
+                    "FIFOScheduler.schedule_batch": batching.scheduled,
+                    "PrefillFirstScheduler.schedule_batch": batching.scheduled,
+                },
+            ),
+        ]
+        # A request that could not be followed to its end is not begun.
+        batching.can_follow = lambda: self._following[0].is_whole
+
+    def configure(self, settings: Settings) -> None:
+        if settings.transformers:
+            for patches in self._following + self._starting:
+                patches.apply()
+        else:
+            self.remove()
+
+    def remove(self) -> None:
+        for patches in self._starting + ([] if self._batching.has_open() else self._following):
+            patches.remove()

@@ -1,0 +1,174 @@
+"""One continuous-batching manager: its requests, and its scheduler and cache as an engine."""
+
+import threading
+import weakref
+from collections import Counter
+from typing import Any
+
+from opentelemetry import context
+
+from llm_otel import _signals as signals
+from llm_otel._core.engine import Gauges, Totals
+from llm_otel._core.generation import Choice, Generation
+from llm_otel._core.guard import guarded
+from llm_otel._core.peaks import Peaks
+from llm_otel._core.request import Target
+from llm_otel._integrations.transformers import paged_cache
+from llm_otel._integrations.transformers.model import PROVIDER, details_of, name_of
+from llm_otel._integrations.values import label
+from llm_otel._telemetry.recorder import Recorder
+
+_CHILD = "__child#"  # in the id of each further sequence of a request
+_FOLD_AT = 256
+
+
+class _Prompt:
+    def __init__(self, recorder: Recorder, target: Target, state: Any) -> None:
+        self.state = state  # the first; a preemption or a fork makes others
+        self.expected = 1 + getattr(state, "num_children", 0)
+        self.choices: dict[str, Choice] = {}
+        self.reasons: dict[str, str] = {}
+        self.request = recorder.start(target, context.get_current())
+        self.request.response_model = target.model
+        self.generation = Generation(recorder, self.request)
+
+    def note_queue_time(self, now: float) -> None:
+        if self.request.queue_time is None:
+            scheduled_at = self.state.lifespan[0]
+            waited = scheduled_at - self.state.created_time  # by whichever clock it keeps
+            is_queued = scheduled_at < 0
+            self.request.queue_time = now - self.request.started_at if is_queued else max(waited, 0)
+
+
+class Batcher:
+    provider = PROVIDER
+
+    def __init__(self, recorder: Recorder, manager: Any) -> None:
+        self.model = name_of(manager.model)
+        self._recorder = recorder
+        self._manager = weakref.ref(manager)
+        self._target = Target("server", "text_completion", PROVIDER, self.model)
+        self._prompts: dict[object, _Prompt] = {}
+        self._last_added = threading.local()
+        self._peaks = Peaks()
+        self._steps: Counter[int] = Counter()
+
+    def has_open(self) -> bool:
+        return bool(self._prompts)
+
+    @guarded
+    def begin(self, state: Any) -> None:
+        manager: Any = self._manager()
+        request_id = self._last_added.id = state.request_id
+        self.give_up(request_id, None)  # An id that is used again takes the earlier one's place.
+        prompt = self._prompts[request_id] = _Prompt(self._recorder, self._target, state)
+        request = prompt.request
+        self._recorder.leave_open(request, lambda: self._abandon(request_id))
+        ids = getattr(state, "initial_tokens", None) or getattr(state, "full_prompt_ids", ())
+        request.input_tokens = len(ids) or None
+        if request.is_traced:
+            streamed = getattr(state, "streaming", getattr(manager, "streaming", False))
+            config = manager.generation_config
+            request.details = details_of(config, state.max_new_tokens, streamed=streamed)
+            if response_id := label(request_id):
+                request.details[signals.RESPONSE_ID] = response_id
+
+    def refused(self, error: BaseException) -> None:
+        self.give_up(vars(self._last_added).pop("id", None), error)
+
+    @guarded
+    def stepped(self, state: Any, before: int | None, is_finished: bool, args: Any) -> None:
+        now, sequence_id = self._recorder.clock(), state.request_id
+        request_id = sequence_id
+        if (prompt := self._prompts.get(request_id)) is None:
+            request_id = str(sequence_id).rpartition(_CHILD)[0]
+            if (prompt := self._prompts.get(request_id)) is None:
+                return
+        if state.generated_len() != before:  # 4.57 finds that it is done only with one too many.
+            if (choice := prompt.choices.get(sequence_id)) is None:
+                choice = prompt.choices[sequence_id] = Choice()
+                prompt.generation.choices.append(choice)
+                prompt.note_queue_time(now)
+            choice.add(1, now, now)
+            if len(choice.stamps) > _FOLD_AT:
+                prompt.generation.fold()
+        if is_finished:
+            eos = state.eos_token_id
+            is_eos = args[0] in eos if isinstance(eos, list | tuple) else args[0] == eos
+            prompt.reasons[sequence_id] = "stop" if is_eos else "length"
+            if len(prompt.reasons) >= prompt.expected:
+                self._finish(request_id, now)
+
+    @guarded
+    def give_up(self, request_id: object, error: BaseException | None) -> None:
+        """With no error, it was cancelled."""
+        if request_id not in self._prompts:
+            request_id = str(request_id).rpartition(_CHILD)[0] if error else None
+        if (prompt := self._prompts.get(request_id)) is not None:
+            if error is None:
+                prompt.request.outcome = "abandoned"
+            else:
+                prompt.request.raised(error, timed_out=False)
+            self._finish(request_id, self._recorder.clock())
+
+    def give_up_all(self, error: BaseException | None) -> None:
+        for request_id in list(self._prompts):
+            self.give_up(request_id, error)
+
+    def abandon(self) -> None:
+        """The manager has been collected, maybe under any lock, so the work is done elsewhere."""
+        self._recorder.defer(lambda: self.give_up_all(None))
+
+    def _abandon(self, request_id: object) -> None:
+        self._recorder.defer(lambda: self.give_up(request_id, None))
+
+    def _finish(self, request_id: object, ended_at: float) -> None:
+        prompt = self._prompts.pop(request_id, None)
+        if prompt is None or not self._recorder.claim(request := prompt.request):
+            return
+        try:
+            prompt.note_queue_time(ended_at)
+            prompt.generation.settle()
+            if request.ttft is not None and request.queue_time is not None:
+                request.prefill_time = max(request.ttft - request.queue_time, 0.0)
+            if prompt.reasons:
+                reasons = sorted(prompt.reasons.items())
+                request.details[signals.FINISH_REASONS] = tuple(reason for _, reason in reasons)
+        finally:
+            self._recorder.finish(request, ended_at)
+
+    @guarded
+    def scheduled(self, scheduler: Any, batch: list[Any] | None) -> None:
+        if batch:
+            self._steps[len(batch)] += 1
+            used, capacity = paged_cache.bytes_of(scheduler.cache)
+            self._peaks.note(len(scheduler.waiting_requests), used / capacity)
+
+    def has_stopped(self) -> bool:
+        return self._manager() is None
+
+    def gauges(self) -> Gauges:
+        manager = self._manager()
+        if (
+            manager is None
+            or not manager.is_running()
+            or not (processor := manager.batch_processor)
+        ):
+            return Gauges()
+        scheduler = processor.scheduler
+        running = list(scheduler.active_requests.values())
+        used, capacity = paged_cache.bytes_of(scheduler.cache)
+        now = Gauges(
+            running=len(running),
+            waiting=len(scheduler.waiting_requests) + manager.input_queue.qsize(),
+            utilization=used / capacity,
+            fragmentation=paged_cache.fragmentation_of(scheduler.cache, running),
+            memory_usage=used,
+        )
+        return self._peaks.added_to(now)
+
+    def totals(self) -> Totals:
+        return Totals()
+
+    def steps_by_batch_size(self) -> dict[int, int]:
+        return dict(self._steps)

@@ -1,0 +1,200 @@
+"""One call of `generate`. It is one span, and in the metrics a request for each input row."""
+
+from typing import Any
+
+from opentelemetry.context import Context
+
+from llm_otel import _signals as signals
+from llm_otel._core.generation import Generation
+from llm_otel._core.guard import guarded
+from llm_otel._core.patching import Kwargs
+from llm_otel._core.request import Request, Target
+from llm_otel._integrations.transformers.engine import ModelEngine
+from llm_otel._integrations.transformers.kv_cache import Layout, Usage, total, usage_of
+from llm_otel._integrations.transformers.model import details_of
+from llm_otel._integrations.transformers.steps import Steps
+from llm_otel._integrations.transformers.tokens import Answer, Prompts, answers_of, prompts_of
+from llm_otel._telemetry.recorder import Recorder
+
+_INPUTS = ("inputs_embeds", "inputs", "input_ids", "input_features", "pixel_values")
+_CANCELLED = "_GenerationCancelled"  # how `transformers serve` stops for a client that has gone
+
+
+class _Asked:
+    """The generation options as the caller gave them, for a loop that never resolves them."""
+
+    def __init__(self, given: Kwargs, model: Any) -> None:
+        self._given = given
+        self._configs = (given.get("generation_config"), model.generation_config)
+
+    def __getattr__(self, name: str) -> Any:
+        values = (self._given.get(name), *(getattr(each, name, None) for each in self._configs))
+        return next((value for value in values if value is not None), None)
+
+
+class Call:
+    def __init__(
+        self,
+        recorder: Recorder,
+        engine: ModelEngine,
+        target: Target,
+        parent: Context,
+        model: Any,
+        given: Kwargs,
+    ) -> None:
+        self.steps = Steps(recorder.clock)
+        self._recorder = recorder
+        self._engine = engine
+        self._given = given
+        self._config: Any = _Asked(given, model)
+        self._is_encoder_decoder = model.config.is_encoder_decoder
+        self._inputs = next((given[n] for n in _INPUTS if hasattr(given.get(n), "shape")), None)
+        self._prompts: Prompts | None = None
+        self._start: int | None = None  # where the new tokens begin in a sequence
+        self._cache: Any = None
+        self.rows: int = 1 if self._inputs is None or self._inputs.ndim < 2 else len(self._inputs)
+        self._request = recorder.start(target, parent)
+        self._request.rows, self._request.response_model = self.rows, target.model
+        engine.calls.add(self)
+
+    @guarded
+    def prepared(self, arguments: Kwargs) -> None:
+        """`generate` has resolved its options and made its cache, and its loop is next."""
+        if self._start is None:  # Else this is for a candidate generator.
+            inputs, model_kwargs = arguments["encoder_input_ids"], arguments["model_kwargs"]
+            self._config, self._start = (
+                arguments["generation_config"],
+                arguments["input_ids_seq_length"],
+            )
+            self._request.rows = self.rows = len(inputs)
+            self._prompts = self._prompts_of(inputs, model_kwargs.get("attention_mask"))
+            self._cache = model_kwargs.get("cache", model_kwargs.get("past_key_values"))
+
+    @guarded
+    def kv_usage(self, answers: list[Answer] | None = None) -> Usage | None:
+        """Only with the answers is it known which sequences have stopped and are being padded."""
+        cache, prompts, start = self._cache, self._prompts, self._start or 0
+        # The newest token has not been through the model.
+        fed = max(self.steps.lengths[-1] - start - 1, 0) if self.steps.lengths else 0
+        leading = [prompts.width - length for length in prompts.lengths] if prompts else []
+        trailing = [fed + 1 - answer.tokens for answer in answers or ()]
+        if hasattr(cache, "cross_attention_cache"):
+            encoded = Layout(prompts.width if prompts else 2**62, leading, [])
+            parts = [
+                usage_of(cache.self_attention_cache, Layout(start + fed, [], trailing)),
+                usage_of(cache.cross_attention_cache, encoded),
+            ]
+            known = [part for part in parts if part is not None]
+            return total(known) if len(known) == len(parts) else None
+        if prompts is None or not hasattr(cache, "layers"):
+            return None
+        return usage_of(cache, Layout(prompts.width + fed, leading, trailing))
+
+    @guarded
+    def end(self, result: Any, error: BaseException | None) -> None:
+        recorder, request = self._recorder, self._request
+        ended_at = recorder.clock()
+        self._engine.calls.discard(self)
+        if not recorder.claim(request):
+            return
+        if type(error).__name__ == _CANCELLED:
+            request.outcome = "abandoned"
+        elif error is not None:
+            request.raised(error, timed_out=False)
+        request.details[signals.BATCH_SIZE] = self.rows
+        rows = [request.row() for _ in range(self.rows)]
+        try:
+            self._settle(rows, result, None if error else ended_at)
+        finally:
+            # An exception's traceback holds us, and must not hold the cache through us.
+            self._cache = self._inputs = self.steps.ids = self.steps.checked = None
+            recorder.finish(request, ended_at, rows)
+
+    def _settle(self, rows: list[Request], result: Any, returned_at: float | None) -> None:
+        request, config = self._request, self._config
+        is_search = (config.num_beams or 1) > 1
+        if self._start is None and returned_at is not None:
+            self._prompts = self._prompts_of(self._inputs, self._given.get("attention_mask"))
+            self._start = self._start_as_given()
+        start = self._start
+        if self._prompts is not None:
+            request.input_tokens = sum(self._prompts.lengths)
+            for row, length in zip(rows, self._prompts.lengths, strict=True):
+                row.input_tokens = length
+        if start is None:
+            return
+        limit = config.max_new_tokens or (config.max_length and config.max_length - start)
+        streamed = self._given.get("streamer") is not None
+        if request.is_traced:
+            request.details |= details_of(config, limit, streamed=streamed)
+
+        sequences = getattr(result, "sequences", result)
+        if returned_at is None and not is_search:
+            sequences = self.steps.ids
+        answers = self._answers(sequences, start, is_search)
+        longest = self.steps.as_choice(start, returned_at, streamed=streamed)
+        each = len(answers) // len(rows) if answers else 0
+        generations = []
+        for number, row in enumerate(rows):
+            counts = [answer.tokens for answer in (answers or [])[number * each :][:each]]
+            if longest.stamps:
+                generations.append(generation := Generation(self._recorder, row))
+                # Every step of a search is for all of its beams, whichever are returned.
+                timed: list[int | None] = [None] if is_search else [*counts]
+                generation.choices = [longest.first(count) for count in timed]
+                generation.settle()
+                row.prefill_time = row.ttft
+            row.output_tokens = sum(counts) if answers else None
+        _sum_up(request, rows, generations)
+        if answers and returned_at is not None:
+            if config.max_time and returned_at - request.started_at > config.max_time:
+                limit = max(answer.tokens for answer in answers)
+            request.details[signals.FINISH_REASONS] = tuple(
+                "length" if not answer.has_eos and answer.tokens == limit else "stop"
+                for answer in answers
+            )
+        self._note_the_cache(None if is_search else answers)
+
+    def _note_the_cache(self, answers: list[Answer] | None) -> None:
+        usage = self.kv_usage(answers) if self.steps.times else None
+        self._engine.ended(len(self.steps.times), self.rows, usage)
+        if usage is not None:
+            details = self._request.details
+            details[signals.KV_MEMORY_USAGE.name] = round(usage.allocated)
+            details[signals.KV_FRAGMENTATION.name] = usage.fragmentation
+            if usage.utilization is not None:
+                details[signals.KV_UTILIZATION.name] = usage.utilization
+
+    def _answers(self, sequences: Any, start: int, is_search: bool) -> list[Answer] | None:
+        if getattr(sequences, "ndim", None) != 2 or len(sequences) % self.rows:
+            return None
+        is_followed = bool(self.steps.times) and not is_search
+        try:
+            stopped_at = self.steps.stopped_at() if is_followed else None
+            return answers_of(sequences, start, self._config, stopped_at, padded=not is_followed)
+        except RuntimeError:  # The device has failed, which is why the call did.
+            return None
+
+    def _prompts_of(self, inputs: Any, mask: Any) -> Prompts | None:
+        return prompts_of(inputs, mask, embedded=self._given.get("inputs_embeds") is not None)
+
+    def _start_as_given(self) -> int | None:
+        given = self._given
+        if self._is_encoder_decoder:  # It begins with a start token, unless it was given its own.
+            return 1 if given.get("decoder_input_ids") is None else None
+        ids = given.get("input_ids", given.get("inputs"))
+        if ids is None:
+            return None if given.get("inputs_embeds") is None else 0
+        return int(ids.shape[-1])
+
+
+def _sum_up(request: Request, rows: list[Request], generations: list[Generation]) -> None:
+    """The span's figures, from its rows'."""
+    if rows[0].output_tokens is not None:
+        request.output_tokens = sum(row.output_tokens or 0 for row in rows)
+    if rows[0].ttft is not None:
+        request.ttft = request.prefill_time = rows[0].ttft
+        request.decode_time = max(row.decode_time or 0.0 for row in rows)
+    if gaps := sum(generation.gap_count for generation in generations):
+        request.tpot = sum(generation.gap_time for generation in generations) / gaps
+        request.max_itl = max(row.max_itl or 0.0 for row in rows)

@@ -1,0 +1,59 @@
+"""A model as an engine: the `generate` calls that are under way on it."""
+
+import weakref
+from collections import Counter
+from typing import Any, Protocol
+
+from llm_otel._core.engine import Gauges, Totals
+from llm_otel._core.peaks import Peaks
+from llm_otel._integrations.transformers.kv_cache import Usage, total
+from llm_otel._integrations.transformers.model import PROVIDER, name_of
+
+
+class Running(Protocol):
+    rows: int
+
+    def kv_usage(self) -> Usage | None: ...
+
+
+class ModelEngine:
+    provider = PROVIDER
+
+    def __init__(self, model: Any) -> None:
+        self.model = name_of(model)
+        self.calls: set[Running] = set()
+        self._model = weakref.ref(model)
+        self._peaks = Peaks()
+        self._steps: Counter[int] = Counter()
+        self._idle = Gauges(running=0)
+
+    def ended(self, steps: int, rows: int, usage: Usage | None) -> None:
+        self._steps[rows] += steps
+        if usage is not None:
+            # Idle, it has the gauges that its kind of cache has.
+            utilization = None if usage.utilization is None else 0.0
+            self._idle = Gauges(0, utilization=utilization, fragmentation=0.0, memory_usage=0)
+            self._peaks.note(0, usage.utilization or 0.0)
+
+    def has_stopped(self) -> bool:
+        return self._model() is None
+
+    def gauges(self) -> Gauges:
+        if not (calls := self.calls.copy()):
+            return self._peaks.added_to(self._idle)
+        now = Gauges(running=sum(call.rows for call in calls))
+        known = [usage for call in calls if (usage := call.kv_usage()) is not None]
+        if len(known) == len(calls):
+            usage = total(known)
+            now = now._replace(
+                utilization=usage.utilization,
+                fragmentation=usage.fragmentation,
+                memory_usage=round(usage.allocated),
+            )
+        return self._peaks.added_to(now)
+
+    def totals(self) -> Totals:
+        return Totals()
+
+    def steps_by_batch_size(self) -> dict[int, int]:
+        return dict(self._steps)

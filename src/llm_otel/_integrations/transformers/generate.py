@@ -1,0 +1,122 @@
+"""The hooks around `generate`. None does any tensor work inside its loop."""
+
+import weakref
+from contextvars import ContextVar
+from typing import Any
+
+from opentelemetry import context, trace
+
+from llm_otel._core.context import holding
+from llm_otel._core.guard import guarded, report
+from llm_otel._core.patching import Args, Kwargs, arguments_of
+from llm_otel._core.request import Target
+from llm_otel._integrations.transformers.call import Call
+from llm_otel._integrations.transformers.engine import ModelEngine
+from llm_otel._integrations.transformers.model import PROVIDER
+from llm_otel._telemetry.recorder import Recorder, is_suppressed
+
+# False within a `generate` that is itself within one, such as an assistant's.
+_current: ContextVar["Call | bool | None"] = ContextVar("llm_otel.generate", default=None)
+_chatting: ContextVar[bool] = ContextVar("llm_otel.transformers_chat", default=False)
+
+
+class Generate:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._engines: weakref.WeakKeyDictionary[Any, ModelEngine] = weakref.WeakKeyDictionary()
+        self._made_in: weakref.WeakKeyDictionary[Any, context.Context] = weakref.WeakKeyDictionary()
+
+    def generate(self, wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Any:
+        call = self._begin(wrapped, model, args, kwargs) if _current.get() is None else None
+        token = _current.set(call or False)
+        try:
+            result = wrapped(*args, **kwargs)
+        except BaseException as error:
+            if call is not None:
+                call.end(None, error)
+            raise
+        finally:
+            _current.reset(token)
+        if call is not None:
+            call.end(result, None)
+        return result
+
+    def prepared(self, wrapped: Any, _model: Any, args: Args, kwargs: Kwargs) -> Any:
+        if type(call := _current.get()) is Call:
+            call.prepared(arguments_of(wrapped, args, kwargs))
+        return wrapped(*args, **kwargs)
+
+    def criteria_chosen(self, wrapped: Any, _model: Any, args: Args, kwargs: Kwargs) -> Any:
+        criteria = wrapped(*args, **kwargs)
+        if type(call := _current.get()) is Call:
+            call.steps.stop_by(criteria)
+        return criteria
+
+    def criteria_checked(self, wrapped: Any, criteria: Any, args: Args, kwargs: Kwargs) -> Any:
+        is_done = wrapped(*args, **kwargs)
+        if type(call := _current.get()) is Call and criteria is call.steps.criteria and args:
+            call.steps.checked = (args[0], is_done)
+        return is_done
+
+    def stepped(self, wrapped: Any, _model: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Every loop asks this just after it has waited for the device."""
+        goes_on = wrapped(*args, **kwargs)
+        if type(call := _current.get()) is Call:
+            try:
+                call.steps.stamp()
+            except Exception as fault:
+                call.steps.criteria = None
+                call.steps.times.clear()
+                report(fault, "timing a step of generate()")
+        return goes_on
+
+    def deferred(self, wrapped: Any, _check: Any, args: Args, kwargs: Kwargs) -> Any:
+        if type(call := _current.get()) is Call:
+            call.steps.is_deferred = True
+        return wrapped(*args, **kwargs)
+
+    def streamer(self, wrapped: Any, streamer: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Its `generate` usually runs in a new thread, which has no context of its own."""
+        self._remember_context(streamer)
+        return wrapped(*args, **kwargs)
+
+    def pipeline(self, wrapped: Any, _pipeline: Any, args: Args, kwargs: Kwargs) -> Any:
+        with holding(_chatting, bool(_is_chat(args))):
+            return wrapped(*args, **kwargs)
+
+    @guarded
+    def _remember_context(self, streamer: Any) -> None:
+        if type(streamer).__hash__ is not None:
+            self._made_in[streamer] = context.get_current()
+
+    @guarded
+    def _begin(self, wrapped: Any, model: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        given = arguments_of(wrapped, args, kwargs)
+        parent = self._parent(given.get("streamer"))
+        # With a paged cache it is continuous batching, which reports each row itself.
+        if is_suppressed(parent) or given.get("cache_implementation") == "paged":
+            return None
+        if (engine := self._engines.get(model)) is None:
+            made = ModelEngine(model)
+            if (engine := self._engines.setdefault(model, made)) is made:
+                self._recorder.watch_engine(engine)
+        operation = "chat" if _chatting.get() else "text_completion"
+        target = Target("server", operation, PROVIDER, engine.model)
+        return Call(self._recorder, engine, target, parent, model, given)
+
+    def _parent(self, streamer: Any) -> context.Context:
+        current = context.get_current()
+        if current or streamer is None or type(streamer).__hash__ is None:
+            return current
+        made_in = self._made_in.get(streamer, current)
+        # A span that has ended belongs to an earlier use of the streamer.
+        span = trace.get_current_span(made_in)
+        is_over = span.get_span_context().trace_flags.sampled and not span.is_recording()
+        return current if is_over else made_in
+
+
+@guarded
+def _is_chat(args: Args) -> bool:
+    prompts = args[0].get("prompt_text") if args else None
+    first = prompts[0] if isinstance(prompts, list) and prompts else prompts
+    return hasattr(first, "messages")

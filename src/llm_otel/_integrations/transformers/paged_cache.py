@@ -1,0 +1,35 @@
+"""Reads the paged KV cache of continuous batching: by sectors in 5.x, and by blocks in 4.57."""
+
+from typing import Any
+
+
+def bytes_of(cache: Any) -> tuple[int, int]:
+    """What requests hold, and the capacity. A block that is kept only for its prefix is free."""
+    if not hasattr(cache, "cache_allocators"):
+        page = cache.key_cache[0].stride(0) * cache.key_cache[0].element_size() * cache.block_size
+        block = 2 * len(cache.key_cache) * page
+        return (cache.num_blocks - cache.get_num_free_blocks()) * block, cache.num_blocks * block
+    capacity = cache.num_sectors * cache.bytes_per_sector
+    allocators = cache.cache_allocators.values()
+    kept = sum(len(each.ledger.cached_blocks) * each.bytes_per_block for each in allocators)
+    return max(int(capacity - cache.compute_free_capacity(relative=False) - kept), 0), capacity
+
+
+def fragmentation_of(cache: Any, running: list[Any]) -> float | None:
+    """None unless every layer has full attention, where each position is a live token."""
+    if hasattr(cache, "cache_allocators"):
+        allocators = list(cache.cache_allocators.values())
+    else:
+        allocators = cache.group_cache_managers
+    if [type(each).__name__ for each in allocators] != ["FullAttentionCacheAllocator"]:
+        return None
+    (allocator,) = allocators
+    size = getattr(allocator, "tokens_per_page", None) or allocator.block_size
+    table = allocator.block_table if hasattr(allocator, "block_table") else allocator._block_table
+    blocks = [list(table.get(state.request_id, ())) for state in running]
+    empty = sum(
+        max(len(held) * size - state.position_offset, 0)
+        for held, state in zip(blocks, running, strict=True)
+    )
+    slots = len({block for held in blocks for block in held}) * size
+    return min(empty / slots, 1.0) if slots else 0.0

@@ -1,0 +1,44 @@
+"""Exact token counts, from the tensors that go into `generate` and come out of it."""
+
+from typing import Any, NamedTuple
+
+
+class Prompts(NamedTuple):
+    width: int  # with padding
+    lengths: list[int]  # without
+
+
+def prompts_of(inputs: Any, mask: Any, *, embedded: bool) -> Prompts | None:
+    """None for sound or pictures, which are not tokens."""
+    if inputs is None or (inputs.is_floating_point() and not embedded):
+        return None
+    rows, width = inputs.shape[:2]
+    if mask is None or mask.dim() != 2:
+        return Prompts(width, [width] * rows)
+    # By now the mask may have a row for each beam or returned sequence.
+    return Prompts(mask.shape[1], mask.count_nonzero(dim=1).tolist()[:: len(mask) // rows])
+
+
+class Answer(NamedTuple):
+    tokens: int
+    has_eos: bool
+
+
+def answers_of(
+    sequences: Any, start: int, config: Any, stopped_at: list[int] | None, *, padded: bool
+) -> list[Answer]:
+    """`padded` is for a loop that may have padded a sequence which stopped without an EOS."""
+    eos = _ids(config.eos_token_id)
+    answers = []
+    for number, ids in enumerate(sequences.tolist()):
+        ids = ids[start : stopped_at[number] if stopped_at else None]
+        ends = [ids.index(token) + 1 for token in eos if token in ids]
+        while padded and not ends and ids and ids[-1] == config.pad_token_id:
+            ids.pop()
+        answers.append(Answer(min(ends, default=len(ids)), bool(ends)))
+    return answers
+
+
+def _ids(value: Any) -> list[int]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [] if value is None else [value] if isinstance(value, int) else list(value)

@@ -1,0 +1,100 @@
+"""GPU metrics. Where there is no driver, nothing more is imported and no thread is started."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry.metrics import CallbackOptions, Meter, Observation
+
+from llm_otel import _signals as signals
+from llm_otel._core.guard import guarded
+from llm_otel._signals import Metric
+from llm_otel._telemetry.bulk import NO_SPAN
+
+if TYPE_CHECKING:
+    from llm_otel._gpu.devices import Device
+    from llm_otel._gpu.sampler import Sampler
+
+_LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
+_TYPED = (signals.GPU_POWER, signals.GPU_ENERGY, signals.GPU_ERRORS)  # as the conventions ask
+
+
+class Gpus:
+    def __init__(self) -> None:
+        self._is_wanted = False
+        self._sampler: Sampler | None = None
+
+    @guarded
+    def switch(self, *, on: bool) -> None:
+        self._is_wanted = on
+        if on and self._sampler is None and _has_driver():
+            from llm_otel._gpu.sampler import Sampler
+
+            self._sampler = Sampler()
+        elif not on and self._sampler is not None:
+            sampler, self._sampler = self._sampler, None
+            sampler.stop()
+
+    def resume(self) -> None:
+        """A forked child samples only once it serves a request, which a data loader never does."""
+        self.switch(on=self._is_wanted)
+
+    def before_fork(self) -> None:
+        if self._sampler is not None:
+            self._sampler.hold()
+
+    def after_fork_in_parent(self) -> None:
+        if self._sampler is not None:
+            self._sampler.release()
+
+    def after_fork_in_child(self) -> None:
+        if self._sampler is not None:
+            self._sampler.leave_to_parent()
+            self._sampler = None
+
+    def observe_with(self, meter: Meter, is_current: Callable[[], bool]) -> None:
+        def observe(metric: Metric, _options: CallbackOptions) -> Iterable[Observation]:
+            return (is_current() and self._read(metric)) or ()
+
+        create = {
+            "gauge": meter.create_observable_gauge,
+            "counter": meter.create_observable_counter,
+            "up-down counter": meter.create_observable_up_down_counter,
+        }
+        for metric in signals.GPU_METRICS if _has_driver() else ():
+            callback = functools.partial(observe, metric)
+            create[metric.kind](metric.name, [callback], metric.unit, metric.description)
+
+    @guarded
+    def _read(self, metric: Metric) -> list[Observation]:
+        sampler = self._sampler
+        return [
+            Observation(value, _attributes(device, metric, field.label), NO_SPAN)
+            for device, reading in (sampler.readings() if sampler else ())
+            for field, value in reading.items()
+            if field.metric is metric
+        ]
+
+
+@functools.cache
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return False
+    return True
+
+
+def _attributes(device: "Device", metric: Metric, label: tuple[str, str] | None) -> dict[str, Any]:
+    attributes = {
+        signals.HW_ID: device.uuid,
+        signals.HW_NAME: device.name,
+        signals.HW_MODEL: device.model,
+        signals.HW_VENDOR: "NVIDIA",
+        signals.HW_PARENT: device.parent,
+        signals.HW_TYPE: "gpu" if metric in _TYPED else None,
+    }
+    known = {name: value for name, value in attributes.items() if value is not None}
+    return known | dict([label] if label else [])
