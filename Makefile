@@ -15,7 +15,8 @@ test: .venv/.has-test
 test-all: test .venv-vllm/.ready
 	.venv-vllm/bin/python -m pytest tests/with_vllm
 	.venv-vllm/bin/python -m pytest tests/with_transformers
-	PYTHONPATH=.venv-vllm/transformers-4 .venv-vllm/bin/python -m pytest tests/with_transformers
+	PYTHONPATH=.venv-vllm/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		.venv-vllm/bin/python -m pytest tests/with_transformers
 
 lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/ruff check .

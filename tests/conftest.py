@@ -22,11 +22,13 @@ from support.server import ScriptedServer, events
 from support.telemetry import Telemetry
 
 OUR_VARIABLES = ("OTEL_", "LLM_OTEL_", "OPENAI_")
-TALKATIVE = ("vllm", "torch", "transformers", "huggingface_hub")  # with or without us
+# Loggers that warn with or without us.
+TALKATIVE = ("vllm", "torch", "transformers", "huggingface_hub", "ContinuousBatching")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "logs: the test expects warnings to be logged")
+    config.addinivalue_line("markers", "gpu: the test needs a real NVIDIA GPU")
 
 
 def pytest_collection_finish(session):

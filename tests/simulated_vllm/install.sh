@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # usage: install.sh VENV
-# Installs the official vLLM wheel without what only a GPU needs, the stand-in worker, and llm-otel.
+# Installs the official vLLM wheel without what only a GPU needs, the stand-in worker and llm-otel.
+# vLLM brings transformers, whose server needs accelerate.
 set -euo pipefail
 venv=$(realpath "$1") here=$(dirname "$(realpath "$0")")
 work=$(mktemp -d)
@@ -17,4 +18,4 @@ sed -n 's/^Requires-Dist: //p' "$venv"/lib/python3*/site-packages/vllm-*.dist-in
     >"$work/requirements.txt"
 echo triton >"$work/excludes.txt" # 1 GB, and unused
 install --excludes "$work/excludes.txt" --requirement "$work/requirements.txt" "$work"/torch-*.whl \
-  --editable "$here" --editable "$here/../..[test]"
+  accelerate --editable "$here" --editable "$here/../..[test]"

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,7 +10,6 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 import simulated_vllm
-from support.telemetry import metrics_of
 
 STEP = 0.01
 OPTIONS = {
@@ -26,19 +24,6 @@ PLACES = {
     "in-process": {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
     "forked": {"VLLM_WORKER_MULTIPROC_METHOD": "fork"},
     "spawned": {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
-}
-
-TTFT = "gen_ai.server.time_to_first_token"
-ITL = "llm_otel.server.inter_token_latency"
-TPOT = "gen_ai.server.time_per_output_token"
-DURATION = "gen_ai.server.request.duration"
-QUEUE = "llm_otel.request.queue_time"
-IDLE = {
-    "engine.requests.running": 0,
-    "engine.requests.waiting": 0,
-    "kv_cache.utilization": 0,
-    "kv_cache.fragmentation": 0,
-    "kv_cache.memory.usage": 0,
 }
 
 
@@ -87,24 +72,6 @@ def step_to_the_end(engine):
 def kill(engine):
     (process,) = engine.engine_core.resources.engine_manager.processes
     process.kill()
-
-
-def readings(telemetry, model=simulated_vllm.MODEL):
-    """One engine's metrics by their short names. A histogram gives its point."""
-    return {
-        name.removeprefix("llm_otel."): getattr(point, "value", point)
-        for name, metric in metrics_of(telemetry.reader).items()
-        for point in metric.data.data_points
-        if "llm_otel.engine.id" in point.attributes
-        and point.attributes["gen_ai.request.model"] == model
-    }
-
-
-def eventually(condition, timeout=30):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def prometheus_totals(page):

@@ -10,8 +10,9 @@ from vllm.engine.protocol import StreamingInput
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from support.clients import take
+from support.engines import IDLE, ITL, QUEUE, TTFT, eventually, readings
 from support.telemetry import ACTIVE, COUNT
-from support.vllm import IDLE, ITL, QUEUE, STEP, TTFT, eventually, kill, prompt, readings, tokens
+from support.vllm import STEP, kill, prompt, tokens
 
 TRACE_ID, SPAN_ID = 0x4BF92F3577B34DA6A3CE929D0E0E4736, 0x00F067AA0BA902B7
 HEADERS = {"traceparent": f"00-{TRACE_ID:032x}-{SPAN_ID:016x}-01"}

@@ -8,19 +8,14 @@ from prometheus_client import generate_latest
 from vllm.distributed.kv_events import BlockRemoved
 
 import llm_otel
+from support.engines import IDLE, ITL, QUEUE, TTFT, eventually, readings
 from support.telemetry import Telemetry, metrics_of
 from support.vllm import (
     CRAMPED,
-    IDLE,
-    ITL,
     PLACES,
-    QUEUE,
-    TTFT,
-    eventually,
     overload,
     prometheus_totals,
     prompt,
-    readings,
     step_to_the_end,
     tokens,
 )

@@ -7,8 +7,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from llm_otel._core import guard
+from support.engines import ITL, readings
 from support.telemetry import ACTIVE, COUNT
-from support.vllm import ITL, prompt, readings, tokens
+from support.vllm import prompt, tokens
 
 CANARY = "a prompt or a key"
 OURS = "llm_otel._integrations.vllm."

@@ -10,19 +10,9 @@ from vllm.sampling_params import BeamSearchParams
 from vllm.v1.engine.exceptions import EngineDeadError
 
 import llm_otel
+from support.engines import DURATION, ITL, TPOT, TTFT, eventually, readings
 from support.telemetry import ACTIVE, COUNT, Telemetry
-from support.vllm import (
-    DURATION,
-    ITL,
-    STEP,
-    TPOT,
-    TTFT,
-    eventually,
-    prompt,
-    readings,
-    step_to_the_end,
-    tokens,
-)
+from support.vllm import STEP, prompt, step_to_the_end, tokens
 
 QUIET = {"use_tqdm": False}
 

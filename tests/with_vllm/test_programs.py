@@ -1,10 +1,7 @@
 """Whole programs: `vllm serve`, vLLM's own tracing, its log, and the examples."""
 
-import contextlib
 import os
 import re
-import signal
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -18,9 +15,9 @@ import pytest
 import llm_otel
 import simulated_vllm
 from support.collector import attributes_of
-from support.vllm import ITL, OPTIONS, QUEUE, TTFT, eventually, prometheus_totals
+from support.engines import ITL, QUEUE, TTFT, served
+from support.vllm import OPTIONS, prometheus_totals
 
-BIN = Path(sys.executable).parent
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GENERATE = f"""
 from vllm import LLM, SamplingParams
@@ -30,39 +27,9 @@ print("finished", flush=True)
 """
 
 
-@contextlib.contextmanager
 def vllm_serve(log, collector, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [BIN / "opentelemetry-instrument", BIN / "vllm", "serve", simulated_vllm.MODEL]
-    command += f"--host 127.0.0.1 --port {port} --max-model-len 512 --enforce-eager".split()
-    variables = simulated_vllm.environment() | {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
-        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
-        "OTEL_LOGS_EXPORTER": "none",
-        "OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "httpx,httpx2",
-        "OTEL_SERVICE_NAME": "engine",
-    }
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [*command, *flags], env=os.environ | variables, stdout=output, stderr=output
-        )
-    url = f"http://127.0.0.1:{port}"
-
-    def is_up():
-        assert server.poll() is None, log.read_text()
-        with contextlib.suppress(OSError):
-            return urllib.request.urlopen(f"{url}/health", timeout=5)
-
-    try:
-        eventually(is_up, timeout=300)
-        yield url
-    finally:
-        server.send_signal(signal.SIGTERM)
-        try:
-            server.wait(60)
-        finally:
-            server.kill()
+    command = ["vllm", "serve", simulated_vllm.MODEL, "--max-model-len=512", "--enforce-eager"]
+    return served([*command, *flags], log, collector, **simulated_vllm.environment())
 
 
 def spans_of(collector, side):
@@ -96,12 +63,12 @@ def test_vllm_serve(tmp_path, collector):
         answer = subprocess.check_output(example, env=os.environ | variables, text=True)
         assert answer.startswith(simulated_vllm.SCRIPT)
 
-    calls, served = spans_of(clients, "client"), spans_of(collector, "server")
-    assert len(calls) == len(served) == 29
-    assert {(s.trace_id, s.parent_span_id, s.name) for s in served} == {
+    calls, answered = spans_of(clients, "client"), spans_of(collector, "server")
+    assert len(calls) == len(answered) == 29
+    assert {(s.trace_id, s.parent_span_id, s.name) for s in answered} == {
         (call.trace_id, call.span_id, call.name) for call in calls
     }
-    by_parent = {span.parent_span_id: attributes_of(span) for span in served}
+    by_parent = {span.parent_span_id: attributes_of(span) for span in answered}
     *loaded, left, beams, _, _, _ = [by_parent[call.span_id] for call in calls]
     assert left["llm_otel.outcome"] == "abandoned"
     assert beams["gen_ai.usage.input_tokens"] == searched.usage.prompt_tokens
@@ -180,8 +147,8 @@ def test_data_parallel_cores_behind_several_api_servers(tmp_path, collector):
 
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(complete, range(8)))
-    served = [attributes_of(span) for span in spans_of(collector, "server")]
-    assert ["llm_otel.queue_time" in each for each in served] == [True] * 8
+    answered = [attributes_of(span) for span in spans_of(collector, "server")]
+    assert ["llm_otel.queue_time" in each for each in answered] == [True] * 8
     queries = collector.metrics["llm_otel.kv_cache.prefix.queries"].sum.data_points
     assert (len(queries), sum(point.as_int for point in queries)) == (2, 40)
     assert "llm_otel:" not in log.read_text()

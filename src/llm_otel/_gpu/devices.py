@@ -27,7 +27,7 @@ def supported(read: Callable[..., T], *args: Any) -> T | None:
     """None for what this device, driver or binding does not have, or has lost."""
     try:
         return read(*args)
-    except (pynvml.NVMLError, AttributeError):
+    except Exception:  # A mismatch of binding and driver raises more than NVMLError.
         return None
 
 

@@ -58,7 +58,7 @@ class Gpus:
         def observe(metric: Metric, _options: CallbackOptions) -> Iterable[Observation]:
             return (is_current() and self._read(metric)) or ()
 
-        create = {
+        create: dict[str, Callable[..., object]] = {
             "gauge": meter.create_observable_gauge,
             "counter": meter.create_observable_counter,
             "up-down counter": meter.create_observable_up_down_counter,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_otel._core.generation import Choice
+from llm_otel._core.guard import guarded
 
 # With only these, where a sequence stopped can be told from its tokens.
 _PLAIN_CRITERIA = frozenset({"MaxLengthCriteria", "MaxTimeCriteria", "EosTokenCriteria"})
@@ -21,10 +22,11 @@ class Steps:
         self._clock = clock
         self._done: list[Any] | None = None
 
+    @guarded
     def stop_by(self, criteria: Any) -> None:
-        self.criteria = criteria
         if any(type(each).__name__ not in _PLAIN_CRITERIA for each in criteria):
             self._done = []
+        self.criteria = criteria
 
     def stamp(self) -> None:
         # Nothing was checked on entering the loop, nor in a step that only keeps peers company.

@@ -1,0 +1,87 @@
+"""A pretrained model: pipelines, streamers, `transformers serve` and the demo."""
+
+import threading
+from pathlib import Path
+
+import openai
+import pytest
+import transformers
+
+from support.collector import attributes_of
+from support.engines import ITL, eventually, served
+from support.models import needs_5
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = [{"role": "user", "content": "Tell me about the canary."}]
+
+
+@pytest.fixture(scope="module")
+def pipe():
+    return transformers.pipeline("text-generation", MODEL, device="cpu")
+
+
+def test_a_pipeline(pipe, telemetry):
+    options = {"max_new_tokens": 4, "return_tensors": True}
+    (result,) = pipe("One, two,", **options)
+    pipe.tokenizer.padding_side = "left"
+    pipe([CHAT, CHAT], batch_size=2, max_new_tokens=3)
+    plain, chat = (span.attributes for span in telemetry.spans)
+    assert [span.name for span in telemetry.spans] == [f"text_completion {MODEL}", f"chat {MODEL}"]
+    assert plain["gen_ai.usage.input_tokens"] + 4 == len(result["generated_token_ids"])
+    assert (chat["llm_otel.batch_size"], chat["gen_ai.usage.output_tokens"]) == (2, 6)
+    assert "canary" not in "".join(span.to_json() for span in telemetry.spans)
+
+
+def test_stop_strings_in_a_batch(pipe, telemetry):
+    inputs = pipe.tokenizer(
+        ["1 2 3", "1 2 3 4 5"], padding=True, padding_side="left", return_tensors="pt"
+    )
+    options = {"stop_strings": "7", "tokenizer": pipe.tokenizer, "do_sample": False}
+    out = pipe.model.generate(**inputs, **options, max_new_tokens=20)
+    new = out[:, inputs["input_ids"].shape[1] :]
+    counts = (new != pipe.model.generation_config.pad_token_id).sum(dim=1).tolist()
+    assert counts[0] != counts[1]
+    assert telemetry.attributes["gen_ai.usage.output_tokens"] == sum(counts)
+
+
+def test_a_streamer_in_a_thread(pipe, telemetry):
+    def stream(streamer):
+        inputs = pipe.tokenizer("One, two,", return_tensors="pt")
+        options = {**inputs, "streamer": streamer, "max_new_tokens": 5}
+        thread = threading.Thread(target=pipe.model.generate, kwargs=options)
+        thread.start()
+        assert "".join(streamer)
+        thread.join()
+        return telemetry.spans[-1]
+
+    with telemetry.tracer_provider.get_tracer("app").start_as_current_span("app") as parent:
+        streamer = transformers.TextIteratorStreamer(pipe.tokenizer, timeout=60)
+        span = stream(streamer)
+    assert span.parent == parent.get_span_context()
+    assert (span.attributes["gen_ai.request.stream"], telemetry.point(ITL).count) == (True, 4)
+    assert stream(streamer).parent is None  # That span is over.
+
+
+@needs_5
+@pytest.mark.parametrize("flags", [[], ["--continuous-batching"]], ids=["generate", "batching"])
+def test_transformers_serve(tmp_path, collector, flags):
+    command = ["transformers", "serve", MODEL, "--device", "cpu", *flags]
+    often = {"OTEL_BSP_SCHEDULE_DELAY": "100", "OTEL_METRIC_EXPORT_INTERVAL": "200"}
+    with served(command, tmp_path / "log", collector, **often) as url:
+        chat = openai.OpenAI(base_url=f"{url}/v1", api_key="key").chat.completions
+        usage = chat.create(model=MODEL, messages=CHAT, max_tokens=5).usage
+        with chat.create(model=MODEL, messages=CHAT, max_tokens=500, stream=True) as left:
+            [next(left) for _ in range(4)]
+        eventually(lambda: "llm_otel.request.count" in collector.metrics)
+        eventually(lambda: collector.requests_counted == len(collector.spans) == 2)
+    whole, abandoned = map(attributes_of, collector.spans)
+    assert whole["gen_ai.usage.input_tokens"] == usage.prompt_tokens
+    assert whole["gen_ai.usage.output_tokens"] == usage.completion_tokens == 5
+    assert (abandoned["llm_otel.outcome"], ITL in collector.metrics) == ("abandoned", True)
+    assert b"canary" not in collector.everything
+
+
+def test_the_demo(run):
+    demo = Path(__file__).parents[2] / "examples" / "transformers_streaming.py"
+    result = run(demo.read_text(), prelude="")
+    assert f"{MODEL} (transformers)\n  requests  5 (5 ok)" in result.stderr
