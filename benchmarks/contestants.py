@@ -2,20 +2,20 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import (
     MetricExporter,
-    MetricExportResult,
     PeriodicExportingMetricReader,
 )
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 import floor
+from discard import DiscardMetrics, DiscardSpans
 
 BARE = "bare"
 FLOOR = "floor"
@@ -30,22 +30,6 @@ SETUPS = {
     "pipeline": "our own OTLP/HTTP pipeline; the peers get the same exporters",
     "auto": "opentelemetry-instrument's start-up, with the distro and OTLP/HTTP",
 }
-
-
-class _DiscardSpans(SpanExporter):
-    def export(self, spans: Sequence[Any]) -> SpanExportResult:
-        return SpanExportResult.SUCCESS
-
-
-class _DiscardMetrics(MetricExporter):
-    def export(self, *args: Any, **kwargs: Any) -> MetricExportResult:
-        return MetricExportResult.SUCCESS
-
-    def force_flush(self, *args: Any, **kwargs: Any) -> bool:
-        return True
-
-    def shutdown(self, *args: Any, **kwargs: Any) -> None:
-        pass
 
 
 def start(contestant: str, setup: str, collector: str) -> Callable[[], object]:
@@ -69,7 +53,7 @@ def start(contestant: str, setup: str, collector: str) -> Callable[[], object]:
 
         initialize(swallow_exceptions=False)
     elif setup == "providers":
-        _set_globals(_DiscardSpans(), _DiscardMetrics())
+        _set_globals(DiscardSpans(), DiscardMetrics())
     elif contestant != OURS:
         from opentelemetry.exporter.otlp.proto.http import metric_exporter, trace_exporter
 

@@ -32,9 +32,16 @@ def settings(max_batch_tokens=64, **options):
     }
 
 
-@pytest.fixture
-def model():
+def paged():
     return llama() if IS_5 else llama(attn_implementation="eager_paged")
+
+
+@pytest.fixture
+def model(monkeypatch):
+    if not IS_5:  # It cannot tell how much memory a CPU has.
+        handler = "transformers.generation.continuous_batching.cache.PagedAttentionMemoryHandler"
+        monkeypatch.setattr(f"{handler}.get_available_memory", lambda *_: 2**30)
+    return paged()
 
 
 @contextlib.contextmanager
@@ -162,7 +169,7 @@ def test_several_sequences_are_one_request(model, telemetry):
 
 
 def test_two_managers_with_the_same_ids(model, telemetry):
-    other = llama() if IS_5 else llama(attn_implementation="eager_paged")
+    other = paged()
     with managed(model) as one, managed(other, max_new_tokens=9) as two:
         for manager in (one, two):
             manager.add_request([5] * 4)
@@ -174,7 +181,7 @@ def test_two_managers_with_the_same_ids(model, telemetry):
 
 
 def test_no_manager_or_model_is_kept_alive(telemetry):
-    model = llama() if IS_5 else llama(attn_implementation="eager_paged")
+    model = paged()
     manager = model.init_continuous_batching(**settings())
     manager.add_request([5] * 4)
     references = weakref.ref(model), weakref.ref(manager)

@@ -1,0 +1,90 @@
+"""CPU added to transformers' generation, on a tiny model. docs/performance.md has the method."""
+
+import argparse
+import gc
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import transformers
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+import llm_otel
+from discard import DiscardMetrics, DiscardSpans
+
+SHORT, LONG = 2, 66  # tokens
+
+
+def tiny_model() -> transformers.PreTrainedModel:
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 64}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=1, pad_token_id=0, eos_token_id=None
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def cpu_time(work: Callable[[], object]) -> float:
+    started = time.process_time()
+    work()
+    return (time.process_time() - started) * 1e6
+
+
+def measure(work: Callable[[], object], rounds: int, providers: dict) -> tuple[float, float]:
+    """Microseconds for a bare call, and what we add to it."""
+    shuffler, bare, added, deferred = random.Random(0), [], [], 0.0
+    for number in range(1, rounds + 1):
+        times = {}
+        for is_on in shuffler.sample([False, True], 2):
+            llm_otel.instrument(**providers, transformers=is_on)
+            work()  # Patching a class empties the interpreter's caches.
+            times[is_on] = cpu_time(work)
+        bare.append(times[False])
+        added.append(times[True] - times[False])
+        if number % 100 == 0 or number == rounds:
+            deferred += cpu_time(llm_otel.flush)
+    return statistics.median(bare), statistics.median(added) + deferred / (2 * rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=200)
+    rounds = parser.parse_args().rounds
+
+    os.environ["OTEL_BSP_SCHEDULE_DELAY"] = os.environ["OTEL_METRIC_EXPORT_INTERVAL"] = "3600000"
+    tracer_provider = TracerProvider()
+    tracer_provider.add_span_processor(BatchSpanProcessor(DiscardSpans()))
+    meter_provider = MeterProvider([PeriodicExportingMetricReader(DiscardMetrics())])
+    providers = {"tracer_provider": tracer_provider, "meter_provider": meter_provider}
+    torch.set_num_threads(1)
+    model = tiny_model()
+    gc.collect()
+    gc.freeze()
+
+    print(f"transformers {transformers.__version__}, torch {torch.__version__}\n")
+    print("| µs of CPU | bare step | added to a step | added to a call |\n|---|--:|--:|--:|")
+    for name, rows, options in [
+        ("greedy", 1, {}),
+        ("sampling, 16 rows", 16, {"do_sample": True}),
+        ("4 beams", 1, {"num_beams": 4}),
+        ("static cache", 1, {"cache_implementation": "static"}),
+    ]:
+        ids = torch.randint(3, 64, (rows, 16))
+        options |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        short, long = (
+            measure(lambda n=n, o=options: model.generate(**o, max_new_tokens=n), rounds, providers)
+            for n in (SHORT, LONG)
+        )
+        bare, step = ((a - b) / (LONG - SHORT) for a, b in zip(long, short, strict=True))
+        print(f"| {name} | {bare:,.0f} | {step:.1f} | {short[1] - SHORT * step:.0f} |", flush=True)
+    if not llm_otel.summary()["models"][0]["itl"]["count"]:
+        raise SystemExit("llm-otel timed no step")
+
+
+if __name__ == "__main__":
+    main()
