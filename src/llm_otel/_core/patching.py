@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import wrapt
 
@@ -18,13 +18,22 @@ Kwargs = dict[str, Any]
 Wrapper = Callable[[Any, Any, Args, Kwargs], Any]
 
 
+class Direct(NamedTuple):
+    """Makes a plain function to stand in for a method, where even wrapt costs too much.
+
+    It is never switched off, so it must do nothing unless an ordinary wrapper is under way.
+    """
+
+    replace: Callable[[Any], Callable[..., Any]]
+
+
 class Patches:
     """Wrappers for one module, keyed by `Class.method` or `function`.
 
     `Class.new|old` is a method that has been renamed, and `Class.method?` one that may not exist.
     """
 
-    def __init__(self, module: str, wrappers: Mapping[str, Wrapper]) -> None:
+    def __init__(self, module: str, wrappers: Mapping[str, Wrapper | Direct]) -> None:
         self._module = module
         self._wrappers = wrappers
         self._lock = threading.RLock()
@@ -71,8 +80,12 @@ class Patches:
                         report_missing(self._module, [f"figures that need {path}"])
                     continue
                 owner, name = found[0]
-                enabled: Any = self._applied
-                patched = wrapt.FunctionWrapper(vars(owner)[name], wrapper, enabled)
+                original, enabled = vars(owner)[name], cast(Any, self._applied)
+                patched: Any
+                if isinstance(wrapper, Direct):
+                    patched = functools.wraps(original)(wrapper.replace(original))
+                else:
+                    patched = wrapt.FunctionWrapper(original, wrapper, enabled)
                 self._applied.append((owner, name, patched))
                 setattr(owner, name, patched)
 
@@ -109,7 +122,7 @@ def tap(owner: object, method: str, after: Callable[..., object]) -> bool:
 
 def arguments_of(method: Any, args: Args, kwargs: Kwargs) -> Kwargs:
     """A bound method's arguments by name."""
-    return dict(zip(_parameters(method), args, strict=False)) | kwargs
+    return dict(zip(_parameters(method), args, strict=False)) | kwargs if args else kwargs
 
 
 def with_argument(

@@ -125,7 +125,7 @@ class Recorder:
         return self._open.pop(request, False) is not False
 
     def finish(self, request: Request, ended_at: float, rows: list[Request] | None = None) -> None:
-        """With `rows`, the request is only a span, and they take its place in the metrics."""
+        """Any `rows` take the request's place in the metrics."""
         request.duration = ended_at - request.started_at
         try:
             end_span(request)
@@ -133,7 +133,7 @@ class Recorder:
             for row in rows or (request,):
                 row.duration = request.duration
                 self._ended.append(row)
-                self._add_to_backlog(_REQUEST_WEIGHT)
+            self._add_to_backlog(_REQUEST_WEIGHT * request.rows)
 
     def add_gaps(self, request: Request, gaps: list[float]) -> None:
         longest = max(gaps)

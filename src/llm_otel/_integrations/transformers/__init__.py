@@ -1,9 +1,9 @@
 """transformers: `generate`, with all that is built on it, and continuous batching."""
 
 from llm_otel._config import Settings
-from llm_otel._core.patching import Patches
+from llm_otel._core.patching import Direct, Patches
 from llm_otel._integrations.transformers.batching import Batching
-from llm_otel._integrations.transformers.generate import Generate
+from llm_otel._integrations.transformers.generate import Generate, noting_checks, stamping_steps
 from llm_otel._telemetry.recorder import Recorder
 
 _BATCHING = "transformers.generation.continuous_batching"
@@ -20,8 +20,8 @@ class TransformersIntegration:
                     "GenerationMixin.generate": generate.generate,
                     "GenerationMixin._get_logits_processor": generate.prepared,
                     "GenerationMixin._get_stopping_criteria": generate.criteria_chosen,
-                    "StoppingCriteriaList.__call__": generate.criteria_checked,
-                    "GenerationMixin._has_unfinished_sequences": generate.stepped,
+                    "StoppingCriteriaList.__call__": Direct(noting_checks),
+                    "GenerationMixin._has_unfinished_sequences": Direct(stamping_steps),
                     "DeferredStopCheck.__init__?": generate.deferred,
                 },
             ),

@@ -1,5 +1,6 @@
 """One call of `generate`. It is one span, and in the metrics a request for each input row."""
 
+import sys
 from typing import Any
 
 from opentelemetry.context import Context
@@ -10,7 +11,7 @@ from llm_otel._core.guard import guarded
 from llm_otel._core.patching import Kwargs
 from llm_otel._core.request import Request, Target
 from llm_otel._integrations.transformers.engine import ModelEngine
-from llm_otel._integrations.transformers.kv_cache import Layout, Usage, total, usage_of
+from llm_otel._integrations.transformers.kv_cache import Usage, total, usage_of
 from llm_otel._integrations.transformers.model import details_of
 from llm_otel._integrations.transformers.steps import Steps
 from llm_otel._integrations.transformers.tokens import Answer, Prompts, answers_of, prompts_of
@@ -46,13 +47,14 @@ class Call:
         self._recorder = recorder
         self._engine = engine
         self._given = given
-        self._config: Any = _Asked(given, model)
-        self._is_encoder_decoder = model.config.is_encoder_decoder
-        self._inputs = next((given[n] for n in _INPUTS if hasattr(given.get(n), "shape")), None)
+        self._model = model
+        self._config: Any = None
+        self._inputs = next((given[name] for name in _INPUTS if given.get(name) is not None), None)
         self._prompts: Prompts | None = None
         self._start: int | None = None  # where the new tokens begin in a sequence
         self._cache: Any = None
-        self.rows: int = 1 if self._inputs is None or self._inputs.ndim < 2 else len(self._inputs)
+        shape: Any = getattr(self._inputs, "shape", ())
+        self.rows: int = shape[0] if len(shape) > 1 else 1
         self._request = recorder.start(target, parent)
         self._request.rows, self._request.response_model = self.rows, target.model
         engine.calls.add(self)
@@ -66,7 +68,7 @@ class Call:
                 arguments["generation_config"],
                 arguments["input_ids_seq_length"],
             )
-            self._request.rows = self.rows = len(inputs)
+            self._request.rows = self.rows = inputs.shape[0]
             self._prompts = self._prompts_of(inputs, model_kwargs.get("attention_mask"))
             self._cache = model_kwargs.get("cache", model_kwargs.get("past_key_values"))
 
@@ -79,16 +81,16 @@ class Call:
         leading = [prompts.width - length for length in prompts.lengths] if prompts else []
         trailing = [fed + 1 - answer.tokens for answer in answers or ()]
         if hasattr(cache, "cross_attention_cache"):
-            encoded = Layout(prompts.width if prompts else 2**62, leading, [])
+            encoded = prompts.width if prompts else sys.maxsize  # Sound fills every slot.
             parts = [
-                usage_of(cache.self_attention_cache, Layout(start + fed, [], trailing)),
-                usage_of(cache.cross_attention_cache, encoded),
+                usage_of(cache.self_attention_cache, start + fed, [], trailing),
+                usage_of(cache.cross_attention_cache, encoded, leading, []),
             ]
             known = [part for part in parts if part is not None]
             return total(known) if len(known) == len(parts) else None
         if prompts is None or not hasattr(cache, "layers"):
             return None
-        return usage_of(cache, Layout(prompts.width + fed, leading, trailing))
+        return usage_of(cache, prompts.width + fed, leading, trailing)
 
     @guarded
     def end(self, result: Any, error: BaseException | None) -> None:
@@ -102,16 +104,15 @@ class Call:
         elif error is not None:
             request.raised(error, timed_out=False)
         request.details[signals.BATCH_SIZE] = self.rows
-        rows = [request.row() for _ in range(self.rows)]
+        rows = [request] if self.rows == 1 else [request.row() for _ in range(self.rows)]
         try:
             self._settle(rows, result, None if error else ended_at)
         finally:
-            # An exception's traceback holds us, and must not hold the cache through us.
-            self._cache = self._inputs = self.steps.ids = self.steps.checked = None
             recorder.finish(request, ended_at, rows)
 
     def _settle(self, rows: list[Request], result: Any, returned_at: float | None) -> None:
-        request, config = self._request, self._config
+        request = self._request
+        config = self._config = self._config or _Asked(self._given, self._model)
         is_search = (config.num_beams or 1) > 1
         if self._start is None and returned_at is not None:
             self._prompts = self._prompts_of(self._inputs, self._given.get("attention_mask"))
@@ -145,7 +146,8 @@ class Call:
                 generation.settle()
                 row.prefill_time = row.ttft
             row.output_tokens = sum(counts) if answers else None
-        _sum_up(request, rows, generations)
+        if rows[0] is not request:
+            _sum_up(request, rows, generations)
         if answers and returned_at is not None:
             if config.max_time and returned_at - request.started_at > config.max_time:
                 limit = max(answer.tokens for answer in answers)
@@ -166,7 +168,7 @@ class Call:
                 details[signals.KV_UTILIZATION.name] = usage.utilization
 
     def _answers(self, sequences: Any, start: int, is_search: bool) -> list[Answer] | None:
-        if getattr(sequences, "ndim", None) != 2 or len(sequences) % self.rows:
+        if getattr(sequences, "ndim", None) != 2 or sequences.shape[0] % self.rows:
             return None
         is_followed = bool(self.steps.times) and not is_search
         try:
@@ -180,7 +182,7 @@ class Call:
 
     def _start_as_given(self) -> int | None:
         given = self._given
-        if self._is_encoder_decoder:  # It begins with a start token, unless it was given its own.
+        if self._model.config.is_encoder_decoder:  # It has a start token, unless given its own.
             return 1 if given.get("decoder_input_ids") is None else None
         ids = given.get("input_ids", given.get("inputs"))
         if ids is None:

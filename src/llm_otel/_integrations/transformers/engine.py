@@ -1,13 +1,16 @@
 """A model as an engine: the `generate` calls that are under way on it."""
 
 import weakref
-from collections import Counter
+from collections import defaultdict
 from typing import Any, Protocol
 
 from llm_otel._core.engine import Gauges, Totals
 from llm_otel._core.peaks import Peaks
 from llm_otel._integrations.transformers.kv_cache import Usage, total
 from llm_otel._integrations.transformers.model import PROVIDER, name_of
+
+_IDLE_DYNAMIC = Gauges(running=0, fragmentation=0.0, memory_usage=0)
+_IDLE_STATIC = _IDLE_DYNAMIC._replace(utilization=0.0)
 
 
 class Running(Protocol):
@@ -24,16 +27,17 @@ class ModelEngine:
         self.calls: set[Running] = set()
         self._model = weakref.ref(model)
         self._peaks = Peaks()
-        self._steps: Counter[int] = Counter()
+        self._steps: defaultdict[int, int] = defaultdict(int)
         self._idle = Gauges(running=0)
 
     def ended(self, steps: int, rows: int, usage: Usage | None) -> None:
         self._steps[rows] += steps
         if usage is not None:
             # Idle, it has the gauges that its kind of cache has.
-            utilization = None if usage.utilization is None else 0.0
-            self._idle = Gauges(0, utilization=utilization, fragmentation=0.0, memory_usage=0)
-            self._peaks.note(0, usage.utilization or 0.0)
+            utilization = usage.utilization
+            self._idle = _IDLE_DYNAMIC if utilization is None else _IDLE_STATIC
+            if utilization is not None:
+                self._peaks.note(0, utilization)
 
     def has_stopped(self) -> bool:
         return self._model() is None

@@ -52,24 +52,6 @@ class Generate:
             call.steps.stop_by(criteria)
         return criteria
 
-    def criteria_checked(self, wrapped: Any, criteria: Any, args: Args, kwargs: Kwargs) -> Any:
-        is_done = wrapped(*args, **kwargs)
-        if type(call := _current.get()) is Call and criteria is call.steps.criteria and args:
-            call.steps.checked = (args[0], is_done)
-        return is_done
-
-    def stepped(self, wrapped: Any, _model: Any, args: Args, kwargs: Kwargs) -> Any:
-        """Every loop asks this just after it has waited for the device."""
-        goes_on = wrapped(*args, **kwargs)
-        if type(call := _current.get()) is Call:
-            try:
-                call.steps.stamp()
-            except Exception as fault:
-                call.steps.criteria = None
-                call.steps.times.clear()
-                report(fault, "timing a step of generate()")
-        return goes_on
-
     def deferred(self, wrapped: Any, _check: Any, args: Args, kwargs: Kwargs) -> Any:
         if type(call := _current.get()) is Call:
             call.steps.is_deferred = True
@@ -113,6 +95,33 @@ class Generate:
         span = trace.get_current_span(made_in)
         is_over = span.get_span_context().trace_flags.sampled and not span.is_recording()
         return current if is_over else made_in
+
+
+def noting_checks(check: Any) -> Any:
+    def __call__(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        is_done = check(self, input_ids, *args, **kwargs)
+        if type(call := _current.get()) is Call and self is call.steps.criteria:
+            call.steps.checked = (input_ids, is_done)
+        return is_done
+
+    return __call__
+
+
+def stamping_steps(has_unfinished_sequences: Any) -> Any:
+    """Every loop asks this just after it has waited for the device."""
+
+    def stamp(*args: Any, **kwargs: Any) -> Any:
+        goes_on = has_unfinished_sequences(*args, **kwargs)
+        if type(call := _current.get()) is Call:
+            try:
+                call.steps.stamp()
+            except Exception as fault:
+                call.steps.criteria = None
+                call.steps.times.clear()
+                report(fault, "timing a step of generate()")
+        return goes_on
+
+    return stamp
 
 
 @guarded

@@ -1,6 +1,5 @@
 """How much of a contiguous KV cache is in use, from its tensors' shapes alone."""
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 # In any other kind, such as a quantised one, `keys` and `values` are not the whole of a layer.
@@ -10,14 +9,6 @@ _IS_STATIC = {
     "StaticLayer": True,
     "StaticSlidingWindowLayer": True,
 }
-
-
-class Layout(NamedTuple):
-    """The positions that have been written, and the padding among them."""
-
-    length: int
-    leading: list[int]  # for each prompt
-    trailing: list[int]  # for each sequence
 
 
 class Usage(NamedTuple):
@@ -42,24 +33,33 @@ def total(usages: list[Usage]) -> Usage:
     return Usage(*map(sum, zip(*usages, strict=True)))
 
 
-def usage_of(cache: Any, layout: Layout) -> Usage | None:
-    sizes: Counter[tuple[int, bool]] = Counter()
+def usage_of(cache: Any, length: int, leading: list[int], trailing: list[int]) -> Usage | None:
+    """Of `length` positions, each prompt has some `leading` padding, each sequence `trailing`."""
+    sizes: dict[tuple[int, bool], int] = {}
     for layer in cache.layers:
         if (is_static := _IS_STATIC.get(type(layer).__name__)) is None:
             return None
         keys, values = layer.keys, layer.values
         if keys is not None and values is not None and (size := keys.nbytes + values.nbytes):
-            sizes[keys.shape[-2], is_static] += size
-    usages = []
+            kind = (keys.shape[-2], is_static)
+            sizes[kind] = sizes.get(kind, 0) + size
+    allocated = live = reserved = written = 0.0
     for (slots, is_static), size in sizes.items():
-        written = min(slots, layout.length) if is_static else slots
-        slid_out = max(layout.length - written, 0)
-        leading = _mean([max(padding - slid_out, 0) for padding in layout.leading])
-        trailing = _mean([min(padding, written) for padding in layout.trailing])
-        live = size * (written - leading - trailing) / slots
-        usages.append(Usage(size, live, size * is_static, size * is_static * written / slots))
-    return total(usages)
+        filled = min(slots, length) if is_static else slots
+        allocated += size
+        live += size * (filled - _padding_kept(filled, length, leading, trailing)) / slots
+        if is_static:
+            reserved += size
+            written += size * filled / slots
+    return Usage(allocated, live, reserved, written)
 
 
-def _mean(values: list[int]) -> float:
-    return sum(values) / len(values) if values else 0.0
+def _padding_kept(filled: int, length: int, leading: list[int], trailing: list[int]) -> float:
+    """In the mean row of a layer that holds the last `filled` positions."""
+    kept = 0.0
+    if any(leading):
+        slid_out = max(length - filled, 0)
+        kept += sum(max(padding - slid_out, 0) for padding in leading) / len(leading)
+    if any(trailing):
+        kept += sum(min(padding, filled) for padding in trailing) / len(trailing)
+    return kept

@@ -16,7 +16,7 @@ def prompts_of(inputs: Any, mask: Any, *, embedded: bool) -> Prompts | None:
     if mask is None or mask.dim() != 2:
         return Prompts(width, [width] * rows)
     # By now the mask may have a row for each beam or returned sequence.
-    return Prompts(mask.shape[1], mask.count_nonzero(dim=1).tolist()[:: len(mask) // rows])
+    return Prompts(mask.shape[1], mask.count_nonzero(dim=1).tolist()[:: mask.shape[0] // rows])
 
 
 class Answer(NamedTuple):
