@@ -15,8 +15,10 @@ from vllm import LLM, AsyncEngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+import llm_otel
 import simulated_vllm
 from collector import FORK, start_collector
+from llm_otel._integrations.vllm import probe
 
 
 class Twin(NamedTuple):
@@ -24,6 +26,7 @@ class Twin(NamedTuple):
     ours: bool = False
     own_tracing: bool = False
     copy: int = 0
+    clocked: bool = False  # Times each reading of our probe, which the noise would hide.
 
 
 class Load(NamedTuple):
@@ -35,7 +38,9 @@ class Load(NamedTuple):
 class Cost(NamedTuple):
     wall: float
     front_end: float
+    export: float  # which is part of the front end's
     core: float
+    probe: float
 
 
 COMPARISONS = {
@@ -45,6 +50,7 @@ COMPARISONS = {
     "vLLM's tracing, statistics off": (Twin(own_tracing=True), Twin()),
     "nothing (the noise)": (Twin(statistics=True, copy=1), Twin(statistics=True)),
 }
+CLOCKED = Twin(statistics=True, ours=True, clocked=True)
 LOADS = {
     "busy": Load(256, 256),
     "short": Load(256, 32),
@@ -95,13 +101,30 @@ class Async:
 ENGINES = {"offline": Offline, "async": Async}
 
 
+def clock_the_probe() -> Any:
+    """Returns the seconds spent in it so far, in memory that the forked core shares."""
+    spent, hook = FORK.RawValue("d"), probe._hook
+
+    def clocked(read: probe.Read) -> probe.Read:
+        def timed(result: Any) -> None:
+            started = time.perf_counter()
+            read(result)
+            spent.value += time.perf_counter() - started
+
+        return timed
+
+    probe._hook = lambda owner, method, readers: hook(
+        owner, method, [(part, clocked(read)) for part, read in readers]
+    )
+    return spent
+
+
 def serve(twin: Twin, interface: str, load: Load, collector: str, pipe: Connection) -> None:
     os.environ |= simulated_vllm.environment(load.step_ms, token_ms=0)
     os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = "http/protobuf"
     os.environ["OTEL_BSP_SCHEDULE_DELAY"] = os.environ["OTEL_METRIC_EXPORT_INTERVAL"] = "3600000"
+    in_probe = clock_the_probe() if twin.clocked else FORK.RawValue("d")
     if twin.ours:
-        import llm_otel
-
         llm_otel.instrument(endpoint=collector)
     engine = ENGINES[interface](
         {
@@ -121,15 +144,18 @@ def serve(twin: Twin, interface: str, load: Load, collector: str, pipe: Connecti
             {"prompt_token_ids": words.choices(range(1000, 40000), k=64)}
             for _ in range(load.requests)
         ]
-        core = engine.core_time()
+        core, in_probe.value = engine.core_time(), 0
         wall, front_end = time.perf_counter(), time.process_time()
         engine.generate(prompts, load.tokens)
         wall = time.perf_counter() - wall
+        llm_otel.summary()  # This does the sums that were put off.
+        export = time.process_time()
         if twin.ours:
             llm_otel.flush()
         elif twin.own_tracing:
             trace.get_tracer_provider().force_flush()
-        pipe.send(Cost(wall, time.process_time() - front_end, engine.core_time() - core))
+        now, core = time.process_time(), engine.core_time() - core
+        pipe.send(Cost(wall, now - front_end, now - export, core, in_probe.value))
         generated += load.requests * load.tokens
     engine.stop()
     if twin.ours and llm_otel.summary()["models"][0]["output_tokens"] != generated:
@@ -143,7 +169,7 @@ def measure(interface: str, load: Load, collector: str, rounds: int) -> list[dic
         pipes[twin].send(True)
         return pipes[twin].recv()
 
-    for twin in dict.fromkeys(twin for pair in COMPARISONS.values() for twin in pair):
+    for twin in dict.fromkeys([CLOCKED, *(twin for pair in COMPARISONS.values() for twin in pair)]):
         pipes[twin], theirs = FORK.Pipe()
         arguments = (twin, interface, load, collector, theirs)
         processes.append(FORK.Process(target=serve, args=arguments))
@@ -167,13 +193,20 @@ def report(interface: str, load: Load, costs: list[dict[Twin, Cost]]) -> None:
         f"\n{interface.capitalize()}, {load.requests} x {load.tokens} tokens, "
         f"{load.step_ms:g} ms a step ({speed:,.0f} tokens/s with nothing on):\n"
     )
-    print("| Added | front end, µs a token | core, µs a step | tokens/s kept |\n|---|--:|--:|--:|")
+    print("| Added | front end, µs a token | with export | core, µs a step | tokens/s kept |")
+    print("|---|--:|--:|--:|--:|")
     for name, (twin, base) in COMPARISONS.items():
         pairs = [(each[twin], each[base]) for each in costs]
         front_end = statistics.median(a.front_end - b.front_end for a, b in pairs) / tokens
+        export = statistics.median(a.export - b.export for a, b in pairs) / tokens
         core = statistics.median(a.core - b.core for a, b in pairs) / load.tokens
         kept = statistics.median(b.wall / a.wall for a, b in pairs)
-        print(f"| {name} | {front_end * 1e6:.2f} | {core * 1e6:.0f} | {kept:.1%} |", flush=True)
+        per_token = f"{(front_end - export) * 1e6:.2f} | {front_end * 1e6:.2f}"
+        print(f"| {name} | {per_token} | {core * 1e6:.0f} | {kept:.1%} |")
+    in_probe = statistics.median(each[CLOCKED].probe for each in costs) / load.tokens
+    print(
+        f"\nTimed directly, our probe takes {in_probe * 1e6:.0f} µs a step in the core.", flush=True
+    )
 
 
 def main() -> None:

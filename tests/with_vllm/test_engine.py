@@ -79,7 +79,7 @@ def test_evictions_worked_out_by_hand(engines, telemetry, place):
 
 def test_gauges_worked_out_by_hand(engines, telemetry):
     options = {"num_gpu_blocks_override": 101, "max_num_seqs": 3, "async_scheduling": False}
-    engine = engines.llm("in-process", **options).llm_engine
+    engine = engines.llm("in-process", step_ms=30, **options).llm_engine
     engine.add_request("a", prompt(20), tokens(50))
     engine.step()  # a: 20 tokens in 2 blocks
     engine.add_request("b", prompt(17), tokens(50))  # shares the first block of a

@@ -3,7 +3,7 @@
 from typing import Any
 
 from llm_otel._config import Host, Settings, StreamUsage
-from llm_otel._core.patching import Args, Kwargs, Patches
+from llm_otel._core.patching import Args, Direct, Kwargs, Patches
 from llm_otel._integrations.openai.call import begin, current_call
 from llm_otel._integrations.openai.propagation import propagate
 from llm_otel._telemetry.recorder import Recorder
@@ -19,9 +19,9 @@ class OpenAIIntegration:
             {
                 "SyncAPIClient.request": self._request,
                 "AsyncAPIClient.request": self._async_request,
-                "BaseClient._build_request": self._attempt,
-                "SyncAPIClient._process_response": _response,
-                "AsyncAPIClient._process_response": _response,
+                "BaseClient._build_request": Direct(self._counting_attempts),
+                "SyncAPIClient._process_response": Direct(_noting_response),
+                "AsyncAPIClient._process_response": Direct(_noting_response),
             },
         )
 
@@ -60,16 +60,22 @@ class OpenAIIntegration:
         call.leave(result, None)
         return result
 
-    def _attempt(self, wrapped: Any, _client: Any, args: Args, kwargs: Kwargs) -> Any:
-        http_request = wrapped(*args, **kwargs)
+    def _counting_attempts(self, build_request: Any) -> Any:
+        def attempt(*args: Any, **kwargs: Any) -> Any:
+            http_request = build_request(*args, **kwargs)
+            if (call := current_call.get()) is not None:
+                call.attempts += 1
+                if self._propagate_to:
+                    propagate(http_request, self._propagate_to)
+            return http_request
+
+        return attempt
+
+
+def _noting_response(process_response: Any) -> Any:
+    def note(*args: Any, **kwargs: Any) -> Any:
         if (call := current_call.get()) is not None:
-            call.attempts += 1
-            if self._propagate_to:
-                propagate(http_request, self._propagate_to)
-        return http_request
+            call.response = kwargs.get("response")
+        return process_response(*args, **kwargs)
 
-
-def _response(wrapped: Any, _client: Any, args: Args, kwargs: Kwargs) -> Any:
-    if (call := current_call.get()) is not None:
-        call.response = kwargs.get("response")
-    return wrapped(*args, **kwargs)
+    return note

@@ -10,9 +10,10 @@ from llm_otel._integrations.vllm.board import UNMEASURED, Board
 from llm_otel._integrations.vllm.events import Event
 
 Read = Callable[[Any], None]  # Takes a method's result.
+Hooks = dict[str, Read]  # by the scheduler's method
 
 # A survey of fragmentation costs time for each running request, so it is put off in proportion.
-_SURVEY_INTERVAL_PER_REQUEST = 0.0005
+_SURVEY_INTERVAL_PER_REQUEST = 0.002
 
 
 def run_probed(run: Callable[..., object], board: Board, /, *args: Any, **kwargs: Any) -> object:
@@ -32,19 +33,19 @@ def _probe_once_built(board: Board) -> None:
 def probe(core: Any, board: Board) -> None:
     scheduler = core.scheduler
     tap(scheduler, "shutdown", lambda *_: setattr(board.stopped, "value", True))
-    hooks: dict[tuple[object, str], list[tuple[_Part, Read]]] = {}
+    hooks: dict[str, list[tuple[_Part, Read]]] = {}
     missing = []
     for kind in (_Load, _KvMemory, _Fragmentation, _Batches, _Counts, _Evictions, _Admissions):
         part = kind(scheduler, board)
         try:
-            for owner, method, read in part.begin():
-                getattr(owner, method)
-                hooks.setdefault((owner, method), []).append((part, read))
+            for method, read in part.begin().items():
+                getattr(scheduler, method)
+                hooks.setdefault(method, []).append((part, read))
         except Exception:
             part.withdraw()
             missing.append(part.reports)
-    for (owner, method), readers in hooks.items():
-        _hook(owner, method, readers)
+    for method, readers in hooks.items():
+        _hook(scheduler, method, readers)
     report_missing("vLLM", missing)
 
 
@@ -64,9 +65,6 @@ def _hook(owner: object, method: str, readers: list[tuple["_Part", Read]]) -> No
         return result
 
     setattr(owner, method, hooked)
-
-
-Hooks = list[tuple[object, str, Read]]
 
 
 class _Part:
@@ -97,11 +95,7 @@ class _CacheReader(_Part):
 
     def begin(self) -> Hooks:
         self.read(None)
-        return [
-            (self.scheduler, "schedule", self.read),
-            (self.scheduler, "make_stats", self._step_ended),
-            (self.scheduler, "finish_requests", self.read),
-        ]
+        return {"schedule": self.read, "make_stats": self._step_ended, "finish_requests": self.read}
 
     def _step_ended(self, _result: object) -> None:
         if self.scheduler.finished_req_ids:
@@ -113,7 +107,7 @@ class _Load(_CacheReader):
     figures = ("running", "waiting", "utilization")
 
     def begin(self) -> Hooks:
-        return [*super().begin(), (self.scheduler, "add_request", self._arrived)]
+        return super().begin() | {"add_request": self._arrived}
 
     def read(self, _result: object) -> None:
         running, waiting = self.scheduler.get_request_counts()
@@ -133,7 +127,7 @@ class _Fragmentation(_CacheReader):
         managers = cache.coordinator.single_type_managers
         # Under any other kind of attention, computed tokens do not say which slots are live.
         if [type(manager).__name__ for manager in managers] != ["FullAttentionManager"]:
-            return []
+            return {}
         self._manager, self._pool = managers[0], cache.block_pool
         self._surveyed_at = 0.0
         return super().begin()
@@ -160,14 +154,14 @@ class _KvMemory(_Part):
         block = workers_a_stage * sum(stage.bytes_per_block for stage in cache.pipeline_stages)
         if block:  # One block is vLLM's placeholder, which its utilisation leaves out too.
             self.board.figures.capacity = block * (cache.num_blocks - 1)
-        return []
+        return {}
 
 
 class _Batches(_Part):
     reports = "batch size"
 
     def begin(self) -> Hooks:
-        return [(self.scheduler, "schedule", self._read)]
+        return {"schedule": self._read}
 
     def _read(self, step: Any) -> None:
         if size := len(step.num_scheduled_tokens):
@@ -180,9 +174,9 @@ class _Counts(_Part):
 
     def begin(self) -> Hooks:
         if not self.scheduler.collect_stats:
-            return []
+            return {}
         self.board.begin_counts()
-        return [(self.scheduler, "make_stats", self.board.count)]
+        return {"make_stats": self.board.count}
 
 
 class _Evictions(_Part):
@@ -190,13 +184,18 @@ class _Evictions(_Part):
     figures = ("evictions",)
 
     def begin(self) -> Hooks:
-        self.board.figures.evictions = 0
-        pool = self.scheduler.kv_cache_manager.block_pool
-        return [(pool, "_maybe_evict_cached_block", self._read)]
+        pool, figures = self.scheduler.kv_cache_manager.block_pool, self.board.figures
+        evict = pool._maybe_evict_cached_block
 
-    def _read(self, evicted: bool) -> None:
-        if evicted:
-            self.board.figures.evictions += 1
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            """With a full cache this runs for every block, so it is a wrapper of its own."""
+            evicted = evict(*args, **kwargs)
+            if evicted is True:
+                figures.evictions += 1
+            return evicted
+
+        figures.evictions, pool._maybe_evict_cached_block = 0, counted
+        return {}
 
 
 class _Admissions(_Part):
@@ -206,9 +205,9 @@ class _Admissions(_Part):
 
     def begin(self) -> Hooks:
         if not self.scheduler.collect_stats:
-            return []
+            return {}
         self.board.admissions.value = 0
-        return [(self.scheduler, "schedule", self._read)]
+        return {"schedule": self._read}
 
     def withdraw(self) -> None:
         super().withdraw()
