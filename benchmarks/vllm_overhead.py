@@ -211,7 +211,7 @@ def report(interface: str, load: Load, costs: list[dict[Twin, Cost]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--interface", choices=ENGINES, action="append", help="default: both")
     parser.add_argument("--load", choices=LOADS, action="append", help="default: all")
     options = parser.parse_args()

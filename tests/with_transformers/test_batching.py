@@ -189,3 +189,20 @@ def test_no_manager_or_model_is_kept_alive(telemetry):
     gc.collect()
     assert [reference() for reference in references] == [None, None]
     assert llm_otel.flush() and telemetry.attributes["llm_otel.outcome"] == "abandoned"
+
+
+def test_a_refused_request_fails_no_other(model, telemetry):
+    with managed(model) as manager:
+        manager.add_request([5] * 4)
+        with pytest.raises(TypeError):
+            manager.add_request(None)
+        manager.start()
+        manager.get_result(timeout=30)
+    assert telemetry.attributes["llm_otel.outcome"] == "ok"
+
+
+@needs_5
+def test_generate_with_a_paged_cache_counts_each_row_once(model, telemetry):
+    ids = torch.tensor([[5] * 4, [6] * 4])
+    model.generate(ids, cache_implementation="paged", **settings())
+    assert (len(telemetry.spans), telemetry.tokens()) == (2, {"input": 8, "output": 12})

@@ -1,6 +1,7 @@
 """`generate` in every mode. Time moves only in the model's forward pass: 100 ms, then 20 each."""
 
 import gc
+import os
 import threading
 import weakref
 
@@ -397,6 +398,21 @@ def test_threads_share_a_model(telemetry):
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert telemetry.tokens() == {"input": 45, "output": 96}
     assert telemetry.point(ITL).count == 12 * 7
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_reports_its_own_steps(telemetry):
+    model, threads = llama(), torch.get_num_threads()
+    torch.set_num_threads(1)  # Its pool of threads does not survive a fork.
+    model.generate(**batch(3), **EIGHT)
+    if (pid := os.fork()) == 0:
+        try:
+            model.generate(**batch(3), max_new_tokens=3, min_new_tokens=3)
+            os._exit(readings(telemetry, NAME)["engine.batch_size"].count)
+        finally:
+            os._exit(99)
+    torch.set_num_threads(threads)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 3
 
 
 def test_suppressed_and_switched_off(model, telemetry):

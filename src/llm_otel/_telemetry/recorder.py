@@ -103,8 +103,7 @@ class Recorder:
         providers = self._providers
         if providers is not None and providers.awaiting and providers.has_new_globals():
             self._adopt_globals(providers)
-        if not self._worker.started:
-            self._worker.start()
+        if not self._worker.started and self._worker.start():
             self.gpus.resume()
         request = Request(target, self.clock() - age, time.time_ns() - int(age * 1e9))
         if self._tracer is not None:

@@ -13,12 +13,14 @@ class Worker:
         self._start_once = threading.Lock()
         self._signals: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
-    def start(self) -> None:
+    def start(self) -> bool:
+        """True for the one caller that starts it."""
         self.started = True
-        if self._start_once.acquire(blocking=False):
+        if is_first := self._start_once.acquire(blocking=False):
             # Where no thread can be had, the work is done at each collection or when it piles up.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=self._run, name="llm-otel", daemon=True).start()
+        return is_first
 
     def wake(self) -> None:
         """Safe inside the garbage collector: this queue, unlike an Event, is reentrant."""

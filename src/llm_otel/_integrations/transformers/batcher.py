@@ -1,6 +1,5 @@
 """One continuous-batching manager: its requests, and its scheduler and cache as an engine."""
 
-import threading
 import weakref
 from collections import Counter
 from typing import Any
@@ -49,7 +48,6 @@ class Batcher:
         self._manager = weakref.ref(manager)
         self._target = Target("server", "text_completion", PROVIDER, self.model)
         self._prompts: dict[object, _Prompt] = {}
-        self._last_added = threading.local()
         self._peaks = Peaks()
         self._steps: Counter[int] = Counter()
 
@@ -59,7 +57,7 @@ class Batcher:
     @guarded
     def begin(self, state: Any) -> None:
         manager: Any = self._manager()
-        request_id = self._last_added.id = state.request_id
+        request_id = state.request_id
         self.give_up(request_id, None)  # An id that is used again takes the earlier one's place.
         prompt = self._prompts[request_id] = _Prompt(self._recorder, self._target, state)
         request = prompt.request
@@ -72,9 +70,6 @@ class Batcher:
             request.details = details_of(config, state.max_new_tokens, streamed=streamed)
             if response_id := label(request_id):
                 request.details[signals.RESPONSE_ID] = response_id
-
-    def refused(self, error: BaseException) -> None:
-        self.give_up(vars(self._last_added).pop("id", None), error)
 
     @guarded
     def stepped(self, state: Any, before: int | None, is_finished: bool, args: Any) -> None:

@@ -13,7 +13,8 @@ from llm_otel._core.patching import Args, Kwargs, arguments_of
 from llm_otel._integrations.transformers.batcher import Batcher
 from llm_otel._telemetry.recorder import Recorder, is_suppressed
 
-_adding_to: ContextVar[Batcher | None] = ContextVar("llm_otel.batcher", default=None)
+# During an `add_request`: its batcher, and the ids of what it has added.
+_adding: ContextVar[tuple[Batcher, list[object]] | None] = ContextVar("llm_otel.add", default=None)
 # In a manager's thread, its input queue: the one thing that it and its processor both hold.
 _serving: ContextVar[Any] = ContextVar("llm_otel.batcher_queue", default=None)
 
@@ -29,18 +30,23 @@ class Batching:
 
     def add_request(self, wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
         batcher = self._batcher_for(manager)
-        with holding(_adding_to, batcher):
-            try:
+        if batcher is None:
+            return wrapped(*args, **kwargs)
+        added: list[object] = []
+        try:
+            with holding(_adding, (batcher, added)):
                 return wrapped(*args, **kwargs)
-            except BaseException as error:
-                if batcher is not None:
-                    batcher.refused(error)
-                raise
+        except BaseException as error:
+            for request_id in added:
+                batcher.give_up(request_id, error)
+            raise
 
     def state_made(self, wrapped: Any, state: Any, args: Args, kwargs: Kwargs) -> None:
         """The request is begun here, since the loop may take it before `add_request` returns."""
         wrapped(*args, **kwargs)
-        if (batcher := _adding_to.get()) is not None:
+        if adding := _adding.get():
+            batcher, added = adding
+            added.append(getattr(state, "request_id", None))
             batcher.begin(state)
 
     def cancel_request(self, wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:

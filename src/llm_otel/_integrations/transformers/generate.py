@@ -1,5 +1,6 @@
 """The hooks around `generate`. None does any tensor work inside its loop."""
 
+import os
 import weakref
 from contextvars import ContextVar
 from typing import Any
@@ -23,6 +24,7 @@ _chatting: ContextVar[bool] = ContextVar("llm_otel.transformers_chat", default=F
 class Generate:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._pid = os.getpid()
         self._engines: weakref.WeakKeyDictionary[Any, ModelEngine] = weakref.WeakKeyDictionary()
         self._made_in: weakref.WeakKeyDictionary[Any, context.Context] = weakref.WeakKeyDictionary()
 
@@ -78,6 +80,9 @@ class Generate:
         # With a paged cache it is continuous batching, which reports each row itself.
         if is_suppressed(parent) or given.get("cache_implementation") == "paged":
             return None
+        if self._pid != os.getpid():  # The parent goes on reporting its own.
+            self._pid = os.getpid()
+            self._engines.clear()
         if (engine := self._engines.get(model)) is None:
             made = ModelEngine(model)
             if (engine := self._engines.setdefault(model, made)) is made:
