@@ -98,21 +98,25 @@ class Recorder:
             self._engines.publish(self._metrics)  # This lets go of those that have stopped.
             self._engines.add(engine)
 
-    def start(self, target: Target, parent: Context, age: float = 0.0) -> Request:
-        """`age` is how long ago the request began."""
+    def start(self, target: Target, parent: Context | None, age: float = 0.0) -> Request:
+        """`age` is how long ago the request began. With no `parent`, `trace` starts its span."""
         providers = self._providers
         if providers is not None and providers.awaiting and providers.has_new_globals():
             self._adopt_globals(providers)
         if not self._worker.started and self._worker.start():
             self.gpus.resume()
         request = Request(target, self.clock() - age, time.time_ns() - int(age * 1e9))
+        if parent is not None:
+            self.trace(request, parent)
+        self._open[request] = None
+        return request
+
+    def trace(self, request: Request, parent: Context) -> None:
         if self._tracer is not None:
             try:
                 start_span(self._tracer, request, parent)
             except Exception as fault:  # A sampler or a processor, which must not cost the metrics.
                 report(fault, "starting a span")
-        self._open[request] = None
-        return request
 
     def leave_open(self, request: Request, abandon: Callable[[], object]) -> None:
         """The request outlives its call; `abandon` ends it, should nothing else before shutdown."""

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
 from llm_otel._core.guard import report
@@ -19,6 +20,7 @@ from llm_otel._telemetry.recorder import Recorder
 submitting: ContextVar[Prompt | None] = ContextVar("llm_otel.vllm_prompt", default=None)
 
 _FOLD_EVERY = 256  # batches of outputs
+_SPANS_A_BATCH = 8
 
 
 class Frontend:
@@ -31,6 +33,7 @@ class Frontend:
         self._sequences: dict[str, Sequence] = {}
         self._stamps: dict[str, list[float]] = {}  # of the sequences that are decoding
         self._batches = 0
+        self._without_span: dict[Prompt, None] = {}  # in order of arrival
         self._states: Any = getattr(processor, "request_states", None)
         self.is_following = self._states is not None and all(
             [
@@ -66,6 +69,7 @@ class Frontend:
             state, now = self._states[request_id], self._recorder.clock()
             sequence = self._sequences[request_id] = Sequence(prompt, state, now, self._boards)
             prompt.join(sequence, request.arrival_time)
+            self._without_span[prompt] = None
 
     def _stepped(
         self,
@@ -98,6 +102,11 @@ class Frontend:
                 sequence.prompt.is_misread = True
             self._end_those_gone(list(self._sequences), self._recorder.clock())
             report(fault, "reading vLLM's outputs")
+        # A few at a time, while the core is busy with its next step.
+        if self._without_span:
+            for prompt in list(islice(self._without_span, _SPANS_A_BATCH)):
+                del self._without_span[prompt]
+                prompt.start_span()
         self._batches += 1
         if not self._batches % _FOLD_EVERY:
             self._end_those_gone(list(self._sequences), self._recorder.clock())
@@ -158,8 +167,10 @@ class Frontend:
             if request_id not in self._states and request_id in self._sequences:
                 self._stamps.pop(request_id, None)
                 sequence = self._sequences.pop(request_id)
+                self._without_span.pop(sequence.prompt, None)
                 sequence.prompt.leave(sequence, ended_at)
 
     def _forget_all(self) -> Iterable[Prompt]:
         sequences, self._sequences, self._stamps = self._sequences, {}, {}
+        self._without_span = {}
         return dict.fromkeys(sequence.prompt for sequence in sequences.values())

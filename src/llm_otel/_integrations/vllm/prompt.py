@@ -1,5 +1,6 @@
 """One request to vLLM, which the engine runs as a sequence for each of its choices."""
 
+import copy
 import time
 from typing import Any, NamedTuple
 
@@ -72,7 +73,8 @@ class Prompt:
         self.request: Request | None = None
         self.is_misread = False  # An output was missed, so no count or timing can be trusted.
         self._recorder = recorder
-        self._call = call
+        self._call = call._replace(params=copy.copy(call.params))  # The caller may reuse them.
+        self._awaits_span = True
         self._sequences: list[Sequence] = []
         self._running = 0
         self._generation: Generation | None = None
@@ -82,8 +84,17 @@ class Prompt:
         self._running += 1
         self._keep(sequence)
 
+    def start_span(self) -> None:
+        """Put off until the engine has the request: it costs as much as submitting does."""
+        if self._awaits_span and self._generation is not None and (request := self.request):
+            self._awaits_span = False
+            self._recorder.trace(request, self._call.parent)
+            if request.is_traced:
+                request.details = _details(self._call) or {}
+
     def fold(self) -> None:
         if self._generation is not None and not self.is_misread:
+            self.start_span()
             self._generation.fold()
 
     def leave(self, sequence: Sequence, ended_at: float) -> None:
@@ -117,6 +128,7 @@ class Prompt:
         request, generation = self.request, self._generation
         if request is None or generation is None or not self._recorder.claim(request):
             return
+        self.start_span()
         self._generation = None
         try:
             if self._sequences and not self.is_misread:
@@ -130,12 +142,10 @@ class Prompt:
             call = self._call
             model = model_name(getattr(call.lora, "lora_name", None)) or call.model
             target = Target("server", _operation(call), PROVIDER, model)
-            request = self.request = self._recorder.start(target, call.parent, age)
+            request = self.request = self._recorder.start(target, None, age)
             request.response_model = call.model
             self._generation = Generation(self._recorder, request)
             self._recorder.leave_open(request, self.abandon)
-            if request.is_traced:
-                request.details = _details(call) or {}
         return self.request
 
     def _keep(self, sequence: Sequence) -> None:
