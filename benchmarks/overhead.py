@@ -98,7 +98,7 @@ def report(setup: str, cases: list[Case], results: dict[str, dict[str, float]]) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--setup", choices=SETUPS, action="append", help="default: all")
     parser.add_argument("--other", action="store_true", help="time the other ways in instead")
     parser.add_argument("--only", default="", help="keep the cases whose name has this text")

@@ -35,7 +35,7 @@ def milliseconds(before: str, start: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
 
     print("\n| ms to start, having loaded | " + " | ".join(STARTS) + " |")
