@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(
 
 GIB = 2**30
 PRELUDE = f"""
-import ctypes, json, os, sys, threading, time
+import ctypes, json, os, sys, threading, time, warnings
+warnings.filterwarnings("ignore", ".*multi-threaded")  # from Python 3.12, at any such fork
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 import llm_otel, llm_otel._core.guard
 from llm_otel._gpu import sampler
@@ -253,8 +254,7 @@ def test_a_child_can_use_nvml_and_samples_once_it_serves(on_gpus):
     """The library's lock is held nearly all of the time, and a child would inherit it so."""
     on_gpus(
         """
-        import pynvml, signal, warnings
-        warnings.simplefilter("ignore", DeprecationWarning)
+        import pynvml, signal
         sampler._LONGEST_WAIT_TO_FORK = sampler._STALE_AFTER = 10
         start(); expect("GPU 3")
         for serves in (False, False, False, True):
