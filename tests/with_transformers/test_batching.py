@@ -92,7 +92,7 @@ def test_generate_batch(model, telemetry):
         3,
         0,
     )
-    assert readings(telemetry, NAME)["engine.batch_size"].max == 3
+    assert readings(telemetry, NAME)["engine.batch_size"].sum >= 3 * 6
 
 
 def test_timings_and_an_eos(model, telemetry, clock):

@@ -22,12 +22,13 @@ _FOLD_AT = 256
 
 
 class _Prompt:
-    def __init__(self, recorder: Recorder, target: Target, state: Any) -> None:
+    def __init__(self, recorder: Recorder, target: Target, state: Any, made_at: float) -> None:
         self.state = state  # the first; a preemption or a fork makes others
         self.expected = 1 + getattr(state, "num_children", 0)
         self.choices: dict[str, Choice] = {}
         self.reasons: dict[str, str] = {}
-        self.request = recorder.start(target, context.get_current())
+        self.request = recorder.start(target, context.get_current(), recorder.clock() - made_at)
+        self.request.started_at = made_at  # no later than its queue time starts
         self.request.response_model = target.model
         self.generation = Generation(recorder, self.request)
 
@@ -55,11 +56,11 @@ class Batcher:
         return bool(self._prompts)
 
     @guarded
-    def begin(self, state: Any) -> None:
+    def begin(self, state: Any, made_at: float) -> None:
         manager: Any = self._manager()
         request_id = state.request_id
         self.give_up(request_id, None)  # An id that is used again takes the earlier one's place.
-        prompt = self._prompts[request_id] = _Prompt(self._recorder, self._target, state)
+        prompt = self._prompts[request_id] = _Prompt(self._recorder, self._target, state, made_at)
         request = prompt.request
         self._recorder.leave_open(request, lambda: self._abandon(request_id))
         ids = getattr(state, "initial_tokens", None) or getattr(state, "full_prompt_ids", ())

@@ -43,11 +43,12 @@ class Batching:
 
     def state_made(self, wrapped: Any, state: Any, args: Args, kwargs: Kwargs) -> None:
         """The request is begun here, since the loop may take it before `add_request` returns."""
+        made_at = self._recorder.clock()
         wrapped(*args, **kwargs)
         if adding := _adding.get():
             batcher, added = adding
             added.append(getattr(state, "request_id", None))
-            batcher.begin(state)
+            batcher.begin(state, made_at)
 
     def cancel_request(self, wrapped: Any, manager: Any, args: Args, kwargs: Kwargs) -> Any:
         if batcher := self._batcher_of(manager):
