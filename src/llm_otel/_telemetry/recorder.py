@@ -49,9 +49,8 @@ class Recorder:
         self._metrics: Metrics | None = None
         self._max_series = 0
         self.gpus = Gpus()
-        self._engines = (
-            Engines()
-        )  # They outlive a shutdown, to be read after the next instrument().
+        # They outlive a shutdown, to be read after the next instrument().
+        self._engines = Engines()
         self.reset()
 
     def reset(self) -> None:

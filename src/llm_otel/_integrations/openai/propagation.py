@@ -7,12 +7,13 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from llm_otel._config import Host
 from llm_otel._core.guard import guarded
+from llm_otel._integrations.openai.route import port_of
 
 
 @guarded
 def propagate(http_request: Any, hosts: tuple[Host, ...]) -> None:
     url = http_request.url
-    port = url.port or (443 if url.scheme == "https" else 80)
+    port = port_of(url)
     is_named = any(fnmatchcase(url.host, h.pattern) and h.port in (None, port) for h in hosts)
     if is_named and "traceparent" not in http_request.headers:
         # Not the global propagator, which would send the application's baggage too.

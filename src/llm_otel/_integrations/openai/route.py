@@ -59,8 +59,7 @@ def route_of(client: Any, options: Any, model: object, *, streamed: bool) -> Rou
         operation, api_type, reply = endpoint
         # Only the host and the port are exported: the rest of the URL can hold credentials.
         host = url.host
-        port = url.port or (443 if url.scheme == "https" else 80)
-        server = (host, port) if host else ()
+        server = (host, port_of(url)) if host else ()
         provider = _provider(type(client), host)
         target = Target("client", operation, provider, model_name(model), *server)
         if len(_routes) >= _MOST_ROUTES:
@@ -68,6 +67,10 @@ def route_of(client: Any, options: Any, model: object, *, streamed: bool) -> Rou
         is_openai = _is_within(host, "api.openai.com")
         route = _routes[key] = Route(target, api_type, reply, is_openai, url)
     return route
+
+
+def port_of(url: Any) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
 
 
 def _endpoint_of(options: Any, streamed: bool) -> _Endpoint | None:

@@ -54,10 +54,14 @@ class Call:
         self._start: int | None = None  # where the new tokens begin in a sequence
         self._cache: Any = None
         shape: Any = getattr(self._inputs, "shape", ())
-        self.rows: int = shape[0] if len(shape) > 1 else 1
         self._request = recorder.start(target, parent)
-        self._request.rows, self._request.response_model = self.rows, target.model
+        self._request.rows = shape[0] if len(shape) > 1 else 1
+        self._request.response_model = target.model
         engine.calls.add(self)
+
+    @property
+    def rows(self) -> int:
+        return self._request.rows
 
     @guarded
     def prepared(self, arguments: Kwargs) -> None:
@@ -68,7 +72,7 @@ class Call:
                 arguments["generation_config"],
                 arguments["input_ids_seq_length"],
             )
-            self._request.rows = self.rows = inputs.shape[0]
+            self._request.rows = inputs.shape[0]
             self._prompts = self._prompts_of(inputs, model_kwargs.get("attention_mask"))
             self._cache = model_kwargs.get("cache", model_kwargs.get("past_key_values"))
 
@@ -137,7 +141,9 @@ class Call:
         each = len(answers) // len(rows) if answers else 0
         generations = []
         for number, row in enumerate(rows):
-            counts = [answer.tokens for answer in (answers or [])[number * each :][:each]]
+            counts = [
+                answer.tokens for answer in (answers or [])[number * each : (number + 1) * each]
+            ]
             if longest.stamps:
                 generations.append(generation := Generation(self._recorder, row))
                 # Every step of a search is for all of its beams, whichever are returned.

@@ -14,7 +14,8 @@ _IDLE_STATIC = _IDLE_DYNAMIC._replace(utilization=0.0)
 
 
 class Running(Protocol):
-    rows: int
+    @property
+    def rows(self) -> int: ...
 
     def kv_usage(self) -> Usage | None: ...
 

@@ -1,7 +1,8 @@
 """Where requests enter an engine. Every way of calling vLLM comes down to an `add_request`."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -84,20 +85,16 @@ def add_chat_requests(wrapped: Any, _llm: Any, args: Args, kwargs: Kwargs) -> An
         return wrapped(*args, **kwargs)
 
 
-class _submitting:
+@contextlib.contextmanager
+def _submitting(prompt: Prompt | None) -> Iterator[None]:
     """While it is entered, the sequences that the engine takes are those of `prompt`."""
-
-    def __init__(self, prompt: Prompt | None) -> None:
-        self._prompt = prompt
-
-    def __enter__(self) -> None:
-        self._token = submitting.set(self._prompt)
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if not isinstance(error, GeneratorExit):
-            submitting.reset(self._token)
-        if error is not None and self._prompt is not None:
-            self._prompt.give_up(error)
+    try:
+        with holding(submitting, prompt):
+            yield
+    except BaseException as error:
+        if prompt is not None:
+            prompt.give_up(error)
+        raise
 
 
 @guarded
